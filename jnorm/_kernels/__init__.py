@@ -1,0 +1,1 @@
+"""Turns row functions into kernels. Nothing here knows an op by name."""

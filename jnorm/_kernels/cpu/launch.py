@@ -1,0 +1,89 @@
+"""Compiles a kernel for this processor, and calls it through XLA's foreign function interface."""
+
+import ctypes
+import functools
+import hashlib
+import math
+import threading
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jax import Array
+
+from jnorm._kernels.cpu import codegen, ffi_abi, machine, runtime
+from jnorm._kernels.graph import Unsupported
+from jnorm._kernels.row import Shape
+from jnorm._kernels.schedule import Grid, Kernel, Kind
+
+_PLACEHOLDER = "jnorm_kernel"
+_SMALLEST_BLOCK = 128 << 10  # Bytes. Less work does not pay for waking a thread.
+_MOST_BLOCKS, _FEWEST_BLOCKS = 256, 8
+# Each block writes its own column sums. More rows save that traffic, and fewer round less.
+_SUMMED_ROWS = 128, 1024
+_lock = threading.Lock()
+_registered: set[str] = set()
+
+
+def check() -> None:
+    machine.host()
+    ffi_abi.require_known_version()
+
+
+def launch(kernel: Kernel, grid: Grid, operands: Sequence[Array]) -> Sequence[Array]:
+    block_rows = _block_rows(kernel, grid)
+    counts = grid.with_rows(-(-grid.rows // block_rows))
+    shapes = {
+        Kind.ELEMENT: (*grid.shape, kernel.width),
+        Kind.ROW: (*grid.shape, 1),
+        Kind.COLUMN: (*counts, kernel.width),
+    }
+    results = [(output.kind, dtype) for output in kernel.outputs for dtype in output.dtypes]
+    if len(operands) + len(results) > runtime.MAX_BUFFERS:
+        raise Unsupported(f"CPU kernels take at most {runtime.MAX_BUFFERS} arrays")
+
+    def strides(shape: Shape, dtype: np.dtype, kind: Kind | None = None) -> runtime.Strides:
+        steps = [
+            dtype.itemsize * math.prod(shape[i + 1 :]) * (n > 1) for i, n in enumerate(shape[:-1])
+        ]
+        row = steps[grid.walk]
+        steps[grid.walk] *= 1 if kind is Kind.COLUMN else block_rows
+        return runtime.Strides(row, tuple(steps), dtype.itemsize * math.prod(shape) if kind else 0)
+
+    buffers = [strides(operand.shape, operand.dtype) for operand in operands]
+    buffers += [strides(shapes[kind], dtype, kind) for kind, dtype in results]
+    call = jax.ffi.ffi_call(
+        target_name(kernel), [jax.ShapeDtypeStruct(shapes[kind], dtype) for kind, dtype in results]
+    )
+    return call(*operands, sizes=runtime.table(counts, grid.walk, grid.rows, block_rows, buffers))
+
+
+def _block_rows(kernel: Kernel, grid: Grid) -> int:
+    """Depends on the shapes alone, so that the number of threads cannot change a sum."""
+    all_rows = math.prod(grid.shape)
+    rows = max(all_rows // _MOST_BLOCKS, _SMALLEST_BLOCK // codegen.row_bytes(kernel), 1)
+    if any(output.kind is Kind.COLUMN for output in kernel.outputs):
+        fewest, most = _SUMMED_ROWS
+        rows = min(max(rows, min(fewest, all_rows // _FEWEST_BLOCKS)), most)
+    return -(-grid.rows // max(1, round(grid.rows / rows)))
+
+
+@functools.cache
+def target_name(kernel: Kernel) -> str:
+    """Registers the kernel under a hash of its code, which keeps JAX's persistent cache right."""
+    source = codegen.source(kernel, machine.host(), _PLACEHOLDER)
+    digest = hashlib.sha256((_runtime_source() + source).encode()).hexdigest()
+    name = f"jnorm_{digest[:24]}"
+    with _lock:
+        if not _registered:
+            machine.load(_runtime_source(), runtime.DISPATCH)
+            _registered.add(runtime.DISPATCH)
+        if name not in _registered:
+            address = machine.load(source.replace(_PLACEHOLDER, name), name)
+            handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(address)
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
+            _registered.add(name)
+    return name
+
+
+_runtime_source = functools.cache(runtime.source)

@@ -1,0 +1,127 @@
+"""A row: the elements that an op reduces together, over any axes and any devices."""
+
+import abc
+import dataclasses
+import math
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jnorm._kernels.reductions import MAX, MIN, SUM, Reduction, State
+
+Shape = tuple[int, ...]
+
+
+class Row(abc.ABC):
+    """All that a row function may do besides elementwise `jax.numpy`."""
+
+    @abc.abstractmethod
+    def reduce(self, reduction: Reduction, *values: Array) -> State:
+        """Reduces over the row. The results broadcast against its elements."""
+
+    @abc.abstractmethod
+    def width(self, dtype: DTypeLike) -> Array:
+        """The number of elements in the row."""
+
+    @abc.abstractmethod
+    def index(self) -> Array:
+        """Each element's int32 position along the last reduced axis, on its own device."""
+
+    @abc.abstractmethod
+    def round_to(self, value: Array, dtype: DTypeLike) -> Array:
+        """Rounds to the precision of `dtype` and keeps the type. For forward passes only."""
+
+    def sum(self, value: Array) -> Array:
+        return self.reduce(SUM, value)[0]
+
+    def max(self, value: Array) -> Array:
+        return self.reduce(MAX, value)[0]
+
+    def min(self, value: Array) -> Array:
+        return self.reduce(MIN, value)[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class NamedAxes:
+    """The axes of `vmap` or `shard_map` that a row also runs over."""
+
+    names: tuple[Hashable, ...] = ()
+    groups: tuple[tuple[int, ...], ...] | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self.groups[0]) if self.groups else math.prod(map(lax.axis_size, self.names))
+
+    def join(self, collective: Callable[..., Array], value: Array) -> Array:
+        return collective(value, self.names, axis_index_groups=self.groups) if self.names else value
+
+
+@dataclasses.dataclass(frozen=True)
+class AxisFolds:
+    """Plain reductions over positional and named axes, which keep the rank."""
+
+    axes: tuple[int, ...]
+    named: NamedAxes = NamedAxes()
+
+    def sum(self, value: Array) -> Array:
+        return self.named.join(lax.psum, jnp.sum(value, self.axes, value.dtype, keepdims=True))
+
+    def max(self, value: Array) -> Array:
+        local = jnp.max(value, self.axes, keepdims=True, initial=MAX.empty(value.dtype)[0])
+        return self.named.join(lax.pmax, local)
+
+    def min(self, value: Array) -> Array:
+        local = jnp.min(value, self.axes, keepdims=True, initial=MIN.empty(value.dtype)[0])
+        return self.named.join(lax.pmin, local)
+
+
+@dataclasses.dataclass(frozen=True)
+class ArrayRow(Row):
+    """The rows of an array of `shape`, computed by plain JAX."""
+
+    shape: Shape
+    axes: tuple[int, ...]
+    named: NamedAxes = NamedAxes()
+
+    @property
+    def reduced_shape(self) -> Shape:
+        return tuple(1 if axis in self.axes else n for axis, n in enumerate(self.shape))
+
+    @property
+    def count(self) -> Any:
+        return math.prod(self.shape[axis] for axis in self.axes) * self.named.size
+
+    def reduce(self, reduction: Reduction, *values: Array) -> State:
+        along = tuple(n if axis in self.axes else 1 for axis, n in enumerate(self.shape))
+        shape = jnp.broadcast_shapes(along, *(value.shape for value in values))
+        state = reduction.lift(*(jnp.broadcast_to(value, shape) for value in values))
+        return reduction.combine(state, AxisFolds(self.axes, self.named))
+
+    def width(self, dtype: DTypeLike) -> Array:
+        count = self.count
+        return jnp.asarray(float(count) if isinstance(count, int) else count).astype(dtype)
+
+    def index(self) -> Array:
+        last = self.axes[-1]
+        shape = tuple(n if axis == last else 1 for axis, n in enumerate(self.shape))
+        return lax.broadcasted_iota(np.int32, shape, last)
+
+    def round_to(self, value: Array, dtype: DTypeLike) -> Array:
+        # XLA may drop a pair of casts, but never a reduce_precision.
+        info = jnp.finfo(dtype)
+        if info.bits >= jnp.finfo(value.dtype).bits:
+            return value
+        rounded = lax.reduce_precision(value, info.nexp, info.nmant)
+        if info.nexp >= jnp.finfo(np.float32).nexp:
+            return rounded
+        step = float(info.smallest_subnormal)  # reduce_precision would flush these to zero.
+        return jnp.where(abs(value) < float(info.tiny), jnp.round(value / step) * step, rounded)
+
+
+def summed_axes(shape: Shape, target: Shape) -> tuple[int, ...]:
+    """The axes along which an array of shape `target` is broadcast to reach `shape`."""
+    return tuple(axis for axis, (n, m) in enumerate(zip(shape, target, strict=True)) if n != m)

@@ -1,0 +1,128 @@
+"""What a back end is asked to run, and the passes over a row that it takes."""
+
+import dataclasses
+import enum
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from jax import Array
+
+from jnorm._kernels.graph import Node, evaluate, walk
+from jnorm._kernels.reductions import Reduction
+from jnorm._kernels.row import Shape
+
+
+@dataclasses.dataclass(frozen=True)
+class Input:
+    """An operand, which is broadcast along the row or down the rows unless it spans them."""
+
+    dtype: np.dtype
+    spans_width: bool
+    spans_rows: bool
+
+
+class Kind(enum.Enum):
+    ELEMENT = "one value an element"
+    ROW = "one value a row"
+    COLUMN = "one state a column, reduced over each block of rows"
+
+
+@dataclasses.dataclass(frozen=True)
+class Output:
+    """A result. `nodes` holds its value, or for a COLUMN the arguments of its reduction."""
+
+    kind: Kind
+    nodes: tuple[Node, ...]
+    reduction: Reduction | None = None
+
+    @property
+    def dtypes(self) -> tuple[np.dtype, ...]:
+        """One entry for each array that the result takes."""
+        return (self.nodes[0].dtype,) * (len(self.reduction.identity) if self.reduction else 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Pass:
+    """One read of a row: "reduce" nodes that wait for no other, and outputs that are ready."""
+
+    reductions: tuple[Node, ...]
+    outputs: tuple[Output, ...]
+
+    @property
+    def roots(self) -> list[Node]:
+        """What the pass computes for each element."""
+        reduced = [arg for reduction in self.reductions for arg in reduction.args]
+        return reduced + [value for output in self.outputs for value in output.nodes]
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """A computation on rows of `width` elements. It serves any number of rows.
+
+    `rows_are_strided` says that other rows lie between those of a block: see `Grid.walk`.
+    """
+
+    width: int
+    inputs: tuple[Input, ...]
+    outputs: tuple[Output, ...]
+    rows_are_strided: bool = False
+
+    @functools.cached_property
+    def nodes(self) -> list[Node]:
+        return walk(value for output in self.outputs for value in output.nodes)
+
+    @functools.cached_property
+    def per_row(self) -> frozenset[Node]:
+        """The nodes that have one value for a whole row."""
+
+        def is_per_row(value: Node, args: list[bool]) -> bool:
+            if value.op == "input":
+                return not self.inputs[value.param].spans_width
+            return value.op == "reduce" or (value.op != "index" and all(args))
+
+        flags = evaluate(self.nodes, {}, is_per_row)
+        return frozenset(value for value, flag in zip(self.nodes, flags, strict=True) if flag)
+
+    @functools.cached_property
+    def passes(self) -> list[Pass]:
+        """Reductions run as early as they can, and every output is written in the last pass."""
+        groups = reduction_rounds(self.nodes)
+        written = tuple(output for output in self.outputs if output.kind is not Kind.ROW)
+        if not written:
+            return [Pass(group, ()) for group in groups]
+        last = len(reduction_rounds([value for output in written for value in output.nodes]))
+        groups += [()] * (last + 1 - len(groups))
+        return [Pass(group, written if i == last else ()) for i, group in enumerate(groups)]
+
+
+def reduction_rounds(roots: Sequence[Node]) -> list[tuple[Node, ...]]:
+    """The "reduce" nodes under `roots`, grouped so that each needs only earlier groups."""
+    depths: dict[Node, int] = {}
+    evaluate(roots, depths, lambda value, args: max(args, default=0) + (value.op == "reduce"))
+    return [
+        tuple(value for value, depth in depths.items() if value.op == "reduce" and depth == level)
+        for level in range(1, max(depths.values(), default=0) + 1)
+    ]
+
+
+@dataclasses.dataclass(frozen=True)
+class Grid:
+    """How the rows are laid out. A block of rows runs along axis `walk` of `shape`."""
+
+    shape: Shape
+    walk: int
+
+    @property
+    def rows(self) -> int:
+        return self.shape[self.walk]
+
+    def with_rows(self, rows: int) -> Shape:
+        return (*self.shape[: self.walk], rows, *self.shape[self.walk + 1 :])
+
+
+# Runs a kernel, or raises Unsupported. Operands have shape (*grid.shape, width), with 1 wherever
+# they are broadcast. The results follow `kernel.outputs`, one for each of an output's `dtypes`:
+# ELEMENT (*grid.shape, width), ROW (*grid.shape, 1) and COLUMN (*grid.with_rows(blocks), width),
+# for any number of blocks.
+Launch = Callable[[Kernel, Grid, Sequence[Array]], Sequence[Array]]
