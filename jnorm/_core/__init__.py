@@ -1,0 +1,1 @@
+"""What makes a pair of row functions behave like any other JAX function."""

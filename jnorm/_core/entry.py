@@ -1,0 +1,94 @@
+"""Makes a public function jitted, whichever way its caller spells the arguments."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import jax
+import numpy as np
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+_TRACED = object()
+_PLAIN = (type(None), bool, int, float, str)
+
+
+def jitted(
+    *arrays: str, numbers: tuple[str, ...] = (), check_values: Callable[..., None] | None = None
+) -> Callable[[Function], Function]:
+    """Like `jax.jit`, with every argument static but those named.
+
+    Args:
+        arrays: Arguments that become arrays, from lists and scalars too.
+        numbers: Arguments that stay static as Python or NumPy numbers, and are traced otherwise.
+        check_values: Gets the function's name and the arguments before tracing hides their values.
+    """
+
+    def decorate(fn: Function) -> Function:
+        name, signature = fn.__name__, inspect.signature(fn)
+        positional = [p.name for p in signature.parameters.values() if p.kind is not p.KEYWORD_ONLY]
+
+        def traced(values: list[Any], options: tuple[tuple[str, type, Any], ...]) -> Any:
+            remaining = iter(values)
+            return fn(**{key: next(remaining) if x is _TRACED else x for key, _, x in options})
+
+        traced.__name__ = traced.__qualname__ = name
+        compiled = jax.jit(traced, static_argnums=1)
+
+        @functools.wraps(fn)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            given = dict(zip(positional, args, strict=False), **kwargs)
+            if len(given) != len(args) + len(kwargs):
+                return fn(*args, **kwargs)  # Python's own error for a surplus argument.
+            values, options = [], []
+            for key, value in given.items():
+                if key in arrays and value is not None:
+                    value = given[key] = _as_array(name, key, value)
+                elif type(value) in _PLAIN or not (key in numbers and isinstance(value, jax.Array)):
+                    # The type keeps 1, 1.0 and True apart in the cache.
+                    options.append((key, type(value), _as_option(name, key, value)))
+                    continue
+                values.append(value)
+                options.append((key, object, _TRACED))
+            if check_values:
+                check_values(name, **given)
+            return compiled(values, tuple(options))
+
+        return cast(Function, call)
+
+    return decorate
+
+
+def _as_array(function: str, name: str, value: Any) -> Any:
+    if isinstance(value, (jax.Array, float, int)):
+        return value
+    if hasattr(value, "__jax_array__"):
+        return value.__jax_array__()
+    problem = f"{function}: {name} must be an array, a number or a rectangular list of numbers"
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError(f"{problem}, not a masked array; pass its data, and its mask as `where`.")
+    try:
+        is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+        array = jax.numpy.asarray(value) if is_traced else np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"{problem}, but got a {type(value).__name__} that is not: {error}"
+        ) from None
+    if not jax.numpy.issubdtype(array.dtype, np.number) and array.dtype != bool:
+        raise TypeError(f"{problem}, but got a {type(value).__name__} of dtype {array.dtype}.")
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _as_option(function: str, name: str, value: Any) -> Any:
+    if type(value) in _PLAIN:
+        return value
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(
+            f"{function}: {name} must be a Python value, but it is traced. "
+            f"Under jax.jit, list it in static_argnames or close over it."
+        )
+    if isinstance(value, (np.ndarray, np.generic, jax.Array)):
+        return _as_option(function, name, value.tolist())
+    if isinstance(value, (list, tuple, range, set)):
+        return tuple(_as_option(function, name, item) for item in value)
+    return value

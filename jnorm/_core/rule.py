@@ -1,0 +1,140 @@
+"""Ties an op's forward and backward together with `jax.custom_vjp`, and keeps forward mode."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
+from jax.typing import DTypeLike
+
+from jnorm._core import phases, sharding
+from jnorm._core.checks import AxisName, Checks
+from jnorm._core.op import Call, Implementation, RowOp, Slot, Values
+from jnorm._core.primitives import bind
+from jnorm._kernels.row import ArrayRow, NamedAxes
+
+
+def working_dtype(*dtypes: DTypeLike | None) -> np.dtype:
+    """The dtype of sums and statistics: float64 if any of `dtypes` is, else float32."""
+    is_double = any(dtype is not None and np.dtype(dtype) == np.float64 for dtype in dtypes)
+    return np.dtype(np.float64 if is_double else np.float32)
+
+
+def apply(
+    check: Checks,
+    op: RowOp,
+    inputs: Mapping[str, Array | None],
+    axes: Sequence[int],
+    dtype: np.dtype,
+    axis_name: AxisName | None = None,
+    implementation: Implementation = None,
+) -> Values:
+    """Runs `op` over `axes` of the inputs, under any JAX transformation and sharding.
+
+    Args:
+        check: Holds the public function's name, for messages.
+        op: The maths.
+        inputs: Arrays that broadcast to the shape of the first. A `None` is left out.
+        axes: The axes of a row, in increasing order.
+        dtype: The working dtype.
+        axis_name: As in the public functions.
+        implementation: As in the public functions.
+
+    Returns:
+        The outputs by name. Those with a value a row keep `axes` with size 1.
+    """
+    check.implementation(implementation)
+
+    def on_shard(arrays: Values, named: NamedAxes) -> tuple[Values, Values]:
+        row = ArrayRow(
+            jnp.broadcast_shapes(*(x.shape for x in arrays.values())), tuple(axes), named
+        )
+        call = Call(check.function, op, row, dtype, implementation)
+        # JAX transposes this into the sums over devices that the parameters' gradients need.
+        varying = phases.varying_axes(list(arrays.values())) | sharding.mesh_axes(named)
+        arrays = {name: phases.vary(x, varying) for name, x in arrays.items()}
+        slots = phases.forward_slots(call, arrays)
+        outputs = _differentiable(call, slots, arrays)
+        return (
+            {slot.name: outputs[slot.name] for slot in slots if not slot.is_per_row},
+            {slot.name: outputs[slot.name] for slot in slots if slot.is_per_row},
+        )
+
+    return sharding.on_each_shard(on_shard, inputs, axes, check.named_axes(axis_name))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _with_backward(call: Call, outputs: tuple[Slot, ...], inputs: Values) -> Values:
+    return bind(phases.forward, call, outputs, inputs)
+
+
+@jax.tree_util.register_static
+class _Wanted(tuple[Slot, ...]):
+    """The gradients that somebody asked for. Static, so it adds nothing to the residuals."""
+
+
+def _forward_rule(call: Call, outputs: tuple[Slot, ...], primals: dict[str, Any]) -> Any:
+    inputs = {name: primal.value for name, primal in primals.items()}
+    results = _differentiable(call, outputs, inputs)  # Second derivatives use the rule again.
+    saved = {name: x for name, x in (inputs | results).items() if name in call.op.saves}
+    moving = {name: x for name, x in inputs.items() if primals[name].perturbed}
+    return results, (saved, _Wanted(phases.slots_of(moving)), dict.fromkeys(inputs))
+
+
+def _backward_rule(
+    call: Call, outputs: tuple[Slot, ...], residuals: Any, cotangents: Values
+) -> Any:
+    saved, wanted, no_gradients = residuals
+    named, varying = call.row.named, sharding.mesh_axes(call.row.named)
+    given = {}
+    for slot in outputs:
+        cotangent = cotangents[slot.name]
+        if slot.name not in call.op.constants and not isinstance(cotangent, SymbolicZero):
+            given[slot.name] = (
+                _share(cotangent, named) if slot.is_per_row and named.names else cotangent
+            )
+    saved = {name: phases.vary(x, varying) for name, x in saved.items()}
+    gradients = bind(phases.backward, call, tuple(wanted), saved, given) if given else {}
+    return (no_gradients | gradients,)
+
+
+def _share(cotangent: Array, named: NamedAxes) -> Array:
+    """Hands a row's cotangent to every device that holds part of the row, as JAX does for psum."""
+    local = phases.vary(jnp.zeros_like(cotangent), sharding.mesh_axes(named))
+    return jax.linear_transpose(lambda x: named.join(lax.psum, x), local)(cotangent)[0]
+
+
+_with_backward.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _differentiable(call: Call, outputs: tuple[Slot, ...], inputs: Values) -> Values:
+    return _with_backward(call, outputs, inputs)
+
+
+def _tangent_rule(call: Call, outputs: tuple[Slot, ...], primals: Any, tangents: Any) -> Any:
+    """A `custom_vjp` alone has no forward mode, so transpose its backward."""
+    (inputs,) = primals
+    # Leaving out zero tangents keeps them out of the residuals, and their gradients uncomputed.
+    moving = {
+        name: tangent
+        for name, tangent in tangents[0].items()
+        if not isinstance(tangent, SymbolicZero) and phases.is_float(inputs[name].dtype)
+    }
+
+    def of_moving(values: Values) -> tuple[Values, Values]:
+        results = _with_backward(call, outputs, inputs | values)
+        return {name: x for name, x in results.items() if name not in call.op.constants}, results
+
+    smooth, pull, results = jax.vjp(
+        of_moving, {name: inputs[name] for name in moving}, has_aux=True
+    )
+    zeros = {name: zero_from_primal(x, symbolic_zeros=True) for name, x in results.items()}
+    return results, zeros | (jax.linear_transpose(pull, smooth)((moving,))[0] if moving else {})
+
+
+_differentiable.defjvp(_tangent_rule, symbolic_zeros=True)
