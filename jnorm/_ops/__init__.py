@@ -1,0 +1,1 @@
+"""The public functions, each beside its forward and closed-form backward."""

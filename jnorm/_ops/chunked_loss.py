@@ -1,0 +1,245 @@
+"""The loop of `linear_cross_entropy` over chunks of tokens, and its gradients."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
+
+from jnorm._core import phases, sharding
+from jnorm._core.op import Values
+from jnorm._ops.token_losses import Loss
+
+# Every chunk reads and writes the kernel's whole gradient, so chunks should not be thin.
+_FEWEST_TOKENS, _MOST_TOKENS = 512, 2048
+_CHUNKS, _SMALL_LOGITS = 16, 1 << 20
+_BY_TOKEN = "hidden", "labels", "weights"
+
+
+@dataclasses.dataclass(frozen=True)
+class ChunkedLoss:
+    """Inside the loop, a chunk's arrays are [lanes, tokens, features or classes or 1].
+
+    There is one lane, except under an Auto mesh. There the lanes are whole shards or parts of
+    them, however XLA shards the tokens, so every device has its own share of every chunk.
+    """
+
+    loss: Loss
+    transposed: bool
+    chunk_size: int | None
+    precision: Any
+
+    def run(self, arrays: Values) -> Values:
+        """`Loss.per_token` and "counted". A loss that is going to be reduced is summed."""
+        hidden, loss = arrays["hidden"], self.loss
+        # A dead token's gradient is 0, but a NaN times 0 would still spoil the kernel's.
+        hidden = jnp.where(loss.is_live(arrays) | jnp.isfinite(hidden), hidden, 0)
+        weights = arrays.get("weights", jnp.ones((), loss.dtype))
+        tokens = {"hidden": hidden, "labels": arrays["labels"]}
+        tokens["weights"] = jnp.broadcast_to(weights, (*hidden.shape[:-1], 1))
+        shared = {name: x for name, x in arrays.items() if name not in _BY_TOKEN}
+        shared |= {
+            name: x.reshape(1, 1, x.shape[-1]) for name, x in shared.items() if name != "kernel"
+        }
+        chunks = self._chunking(arrays)
+        looped = self._with_common_axes(
+            {name: chunks.split(x) for name, x in tokens.items()} | shared
+        )
+        inner = dataclasses.replace(self, loss=dataclasses.replace(loss, axis=2))
+        # Only with shard_map's varying axes is each device's gradient that of one shared loss.
+        can_fuse = set(loss.named.names) <= phases.varying_axes([looped["kernel"]])
+        if loss.reduction != "none" and can_fuse:
+            total, outputs = _summed(inner, looped)
+        else:
+            outputs = inner.each_token(looped)
+            total = None if loss.reduction == "none" else outputs.pop("loss").sum()
+        outputs = {name: chunks.join(x) for name, x in outputs.items()}
+        return (
+            outputs | {"counted": loss.counted(arrays)} | ({} if total is None else {"loss": total})
+        )
+
+    def _chunking(self, arrays: Values) -> "_Chunking":
+        shape, mesh = arrays["hidden"].shape[:-1], sharding.mesh_of(list(arrays.values()))
+        classes = arrays["kernel"].shape[not self.transposed]
+        if not all(isinstance(n, int) for n in (*shape, classes)):  # Symbolic, under jax.export.
+            return _Chunking(shape, (1,) * len(shape), self.chunk_size or _FEWEST_TOKENS)
+        devices = math.prod(mesh.shape[name] for name in mesh.auto_axes)
+        lanes = tuple(math.gcd(n, devices) for n in shape)
+        in_lane, own = math.prod(shape) // math.prod(lanes), math.prod(shape) // devices
+        size = self.chunk_size or max(
+            min(max(own // _CHUNKS, _FEWEST_TOKENS), _MOST_TOKENS), _SMALL_LOGITS // max(classes, 1)
+        )
+        count = max(1, -(-own // size))
+        return _Chunking(shape, lanes, max(1, -(-in_lane // count)))
+
+    def _with_common_axes(self, arrays: Values) -> Values:
+        """Under shard_map, moves the sums over devices that gradients need out of the loop."""
+        classes = sharding.mesh_axes(self.loss.named)
+        tokens = phases.varying_axes(list(arrays.values())) - classes
+        in_product = "hidden", "kernel", "bias"
+        return {
+            name: phases.vary(x, tokens | classes if name in in_product else tokens)
+            for name, x in arrays.items()
+        }
+
+    @property
+    def _kernel_axes(self) -> str:
+        return "cf" if self.transposed else "fc"
+
+    def _product(self, formula: str, a: Array, b: Array, dtype: Any = None) -> Array:
+        common = jnp.promote_types(a.dtype, b.dtype)
+        return jnp.einsum(
+            formula,
+            a.astype(common),
+            b.astype(common),
+            precision=self.precision,
+            preferred_element_type=dtype,
+        )
+
+    def _logits(self, chunk: Values) -> Array:
+        logits = self._product(f"ltf,{self._kernel_axes}->ltc", chunk["hidden"], chunk["kernel"])
+        if "bias" not in chunk:
+            return logits
+        common = jnp.promote_types(logits.dtype, chunk["bias"].dtype)
+        return logits.astype(common) + chunk["bias"].astype(common)
+
+    def _losses(self, logits: Array, chunk: Values) -> Values:
+        with sharding.activation_sharding(None):  # The hint describes the hidden states.
+            return self.loss.per_token(logits, chunk)
+
+    def each_token(self, arrays: Values) -> Values:
+        """Differentiable in any way, at the price of making each chunk's logits again."""
+        tokens, shared = _by_token_and_shared(arrays)
+        wide = {name: x.astype(self.loss.dtype) for name, x in shared.items()}
+
+        @functools.partial(jax.checkpoint, prevent_cse=False)
+        def step(_: None, chunk: Values) -> tuple[None, Values]:
+            chunk |= {name: _summed_in(wide[name], x) for name, x in shared.items()}
+            return None, self._losses(self._logits(chunk), chunk)
+
+        return lax.scan(step, None, tokens)[1]
+
+    def with_gradients(self, arrays: Values, wanted: tuple[str, ...]) -> tuple[Values, Values]:
+        """`each_token`, and the gradients of the summed loss, all from one loop."""
+        tokens, shared = _by_token_and_shared(arrays)
+        options = [name for name in wanted if name not in ("hidden", "kernel", "bias")]
+        dtype, axes = self.loss.dtype, self._kernel_axes
+
+        def step(sums: Values, chunk: Values) -> tuple[Values, tuple[Values, Values]]:
+            chunk |= shared
+
+            def summed(logits: Array, moving: Values) -> tuple[Array, Values]:
+                outputs = self._losses(logits, chunk | moving)
+                return outputs["loss"].sum(), outputs
+
+            (dlogits, gradients), outputs = jax.grad(summed, (0, 1), has_aux=True)(
+                self._logits(chunk), {name: chunk[name] for name in options}
+            )
+            if "bias" in wanted:
+                gradients["bias"] = dlogits.sum((0, 1), dtype, keepdims=True)
+            dlogits = dlogits.astype(
+                jnp.promote_types(chunk["hidden"].dtype, chunk["kernel"].dtype)
+            )
+            if "hidden" in wanted:
+                gradients["hidden"] = self._product(
+                    f"ltc,{axes}->ltf", dlogits, chunk["kernel"], dtype
+                )
+            if "kernel" in wanted:
+                gradients["kernel"] = self._product(
+                    f"ltf,ltc->{axes}", chunk["hidden"], dlogits, dtype
+                )
+            by_token, others = _by_token_and_shared(gradients)
+            return {name: sums[name] + x for name, x in others.items()}, (outputs, by_token)
+
+        zeros = {name: jnp.zeros_like(x, dtype) for name, x in shared.items() if name in wanted}
+        sums, (outputs, by_token) = lax.scan(step, zeros, tokens)
+        return outputs, sums | by_token
+
+
+def _by_token_and_shared(arrays: Values) -> tuple[Values, Values]:
+    tokens = {name: x for name, x in arrays.items() if name in _BY_TOKEN}
+    return tokens, {name: x for name, x in arrays.items() if name not in tokens}
+
+
+@jax.custom_jvp
+def _summed_in(wide: Array, value: Array) -> Array:
+    """`value`, whose gradient goes to its widened copy, so that a loop adds it up there."""
+    return value
+
+
+_summed_in.defjvps(lambda tangent, result, *_: tangent.astype(result.dtype), None)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _summed(chunked: ChunkedLoss, arrays: Values) -> tuple[Array, Values]:
+    outputs, _ = chunked.with_gradients(arrays, ())
+    return outputs.pop("loss").sum(), outputs
+
+
+def _summed_jvp(chunked: ChunkedLoss, primals: tuple[Values], tangents: tuple[Values]) -> Any:
+    """A scalar's tangent is its gradient times the tangents, and that transposes for free."""
+    (arrays,) = primals
+    moving = {
+        name: tangent
+        for name, tangent in tangents[0].items()
+        if not isinstance(tangent, SymbolicZero) and phases.is_float(arrays[name].dtype)
+    }
+    outputs, gradients = chunked.with_gradients(arrays, tuple(moving))
+    total = outputs.pop("loss").sum()
+    slope = jnp.zeros_like(total)
+    for name, tangent in moving.items():
+        part = (gradients[name].astype(total.dtype) * tangent.astype(total.dtype)).sum()
+        across = tuple(phases.varying_axes([part]) - phases.varying_axes([total]))
+        slope += lax.psum(part, across) if across else part
+    slopes = {name: zero_from_primal(x, symbolic_zeros=True) for name, x in outputs.items()}
+    if "logsumexp" in outputs:  # Dead code, unless somebody differentiates it.
+        _, slopes["logsumexp"] = jax.jvp(
+            lambda values: chunked.each_token(arrays | values)["logsumexp"],
+            ({name: arrays[name] for name in moving},),
+            (moving,),
+        )
+    return (total, outputs), (slope, slopes)
+
+
+_summed.defjvp(_summed_jvp, symbolic_zeros=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Chunking:
+    """Between [*shape, last] and [chunks, all lanes, size, last]. Axis i gives `lanes[i]` lanes."""
+
+    shape: tuple[int, ...]
+    lanes: tuple[int, ...]
+    size: int
+
+    @property
+    def _in_lane(self) -> list[int]:
+        return [n // count for n, count in zip(self.shape, self.lanes, strict=True)]
+
+    @property
+    def _lanes_first(self) -> list[int]:
+        rank = 2 * len(self.shape)
+        return [*range(0, rank, 2), *range(1, rank, 2), rank]
+
+    def split(self, x: Array) -> Array:
+        """Pads with zeros, and so with tokens of weight 0."""
+        pairs = [n for pair in zip(self.lanes, self._in_lane, strict=True) for n in pair]
+        lanes, tokens, last = math.prod(self.lanes), math.prod(self._in_lane), x.shape[-1]
+        x = x.reshape(*pairs, last).transpose(self._lanes_first).reshape(lanes, tokens, last)
+        count = (tokens + self.size - 1) // self.size
+        return _resized(x, count * self.size).reshape(lanes, count, self.size, last).swapaxes(0, 1)
+
+    def join(self, x: Array) -> Array:
+        count, lanes, size, last = x.shape
+        x = _resized(x.swapaxes(0, 1).reshape(lanes, count * size, last), math.prod(self._in_lane))
+        x = x.reshape(*self.lanes, *self._in_lane, last)
+        return x.transpose(np.argsort(self._lanes_first).tolist()).reshape(*self.shape, last)
+
+
+def _resized(x: Array, tokens: int) -> Array:
+    return lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), (0, tokens - x.shape[1], 0), (0, 0, 0)])

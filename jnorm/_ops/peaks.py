@@ -1,0 +1,38 @@
+"""The (peak, rest) form of `sum(exp(x))`, which logsumexp, softmax and the losses all save.
+
+The sum is `exp(peak) * (1 + rest)`. Every formula holds for any peak, so it counts as a constant,
+and second derivatives flow through `rest` alone.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jnorm._core.op import Values
+from jnorm._kernels.reductions import PEAK_AND_REST, below_peak
+from jnorm._kernels.row import Row
+
+
+def peak_and_rest(row: Row, x: Array) -> tuple[Array, Array]:
+    peak, rest = row.reduce(PEAK_AND_REST, x)
+    return peak, jnp.where(is_empty(peak, rest), 0, rest)
+
+
+def is_empty(peak: Array, rest: Array) -> Array:
+    """Whether the row holds nothing but -inf."""
+    return (peak == -np.inf) & ~jnp.isnan(rest)
+
+
+def shifted(x: Array, peak: Array) -> Array:
+    """`x - peak`, which is -inf all along an empty row."""
+    return below_peak(x, jnp.where(peak == -np.inf, 0, peak))
+
+
+def with_rest_cotangent(dx: Array, exps: Array, cotangents: Values) -> Array:
+    return dx + exps * cotangents["rest"] if "rest" in cotangents else dx
+
+
+def excess(exps: Array, rest: Array, weight: Array, total: Array) -> Array:
+    """`total * softmax - weight`, which stays accurate where the softmax is nearly 1."""
+    share = 1 / (1 + rest)
+    return (total * exps - weight) * share - weight * (rest * share)
