@@ -2,6 +2,7 @@
 
 import jax
 import pytest
+from gpu_support import HAS_MOSAIC, INTERPRETER, using
 from hypothesis import HealthCheck, settings
 
 jax.config.update("jax_num_cpu_devices", 8)
@@ -19,19 +20,46 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--network", action="store_true", help="also run tests that download models")
     parser.addoption("--huge", action="store_true", help="also run tests that need over 10 GB")
+    parser.addoption("--slow", action="store_true", help="also run tests that take minutes")
 
 
 def pytest_collection_modifyitems(config, items):
-    for option in ("network", "huge"):
+    for option in ("network", "huge", "slow"):
         for item in items:
             if item.get_closest_marker(option) and not config.getoption(option):
                 item.add_marker(pytest.mark.skip(reason=f"needs --{option}"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Skips a test of every back end where the GPU's says that it has no kernel for the case."""
+    chosen = item.callspec.params if hasattr(item, "callspec") else {}
+    backend = chosen.get("every_backend", chosen.get("implementation"))
+    try:
+        return (yield)
+    except ValueError as error:
+        is_gpu = backend == "gpu_interpreter" or (backend and jax.default_backend() == "gpu")
+        if is_gpu and "implementation='kernel' is not possible, because GPU kernels" in str(error):
+            pytest.skip(str(error))
+        raise
 
 
 @pytest.fixture(params=["xla", "kernel"])
 def implementation(request):
     """The value for `implementation=`. "kernel" means those of JAX's default device."""
     return request.param
+
+
+@pytest.fixture(params=["xla", "kernel", "gpu_interpreter"])
+def every_backend(request):
+    """Like `implementation`, and also runs the GPU kernels in Mosaic's interpreter."""
+    if request.param != "gpu_interpreter":
+        yield request.param
+        return
+    if not HAS_MOSAIC:
+        pytest.skip("GPU kernels need JAX 0.11 or later")
+    with using(INTERPRETER):
+        yield "kernel"
 
 
 @pytest.fixture
