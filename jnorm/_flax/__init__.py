@@ -1,0 +1,1 @@
+"""What `jnorm.linen` and `jnorm.nnx` share. Both kinds of layer name their options alike."""

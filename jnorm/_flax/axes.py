@@ -1,0 +1,70 @@
+"""Which axes each of Flax's layers reduces, and which its parameters span."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+from jnorm._core.checks import Checks
+from jnorm._kernels.row import Shape
+from jnorm._ops.norm_call import Kind
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerAxes:
+    """With `num_groups`, each group of the last axis is reduced besides the axes in `reduced`."""
+
+    reduced: tuple[int, ...]
+    features: tuple[int, ...]
+    kind: Kind = "layer"
+    num_groups: int | None = None
+
+    def feature_shape(self, shape: Shape) -> Shape:
+        return tuple(shape[axis] for axis in self.features)
+
+
+def checks_of(layer: Any) -> Checks:
+    return Checks(type(layer).__name__)
+
+
+def layer_norm_axes(layer: Any, shape: Shape, kind: Kind = "layer") -> LayerAxes:
+    return LayerAxes(
+        _option(layer, "reduction_axes", shape), _option(layer, "feature_axes", shape), kind
+    )
+
+
+def group_norm_axes(layer: Any, shape: Shape, num_groups: int) -> LayerAxes:
+    channel = checks_of(layer).axis("the channel axis", -1, shape)
+    if layer.reduction_axes is None:
+        return LayerAxes(tuple(range(1, channel)), (channel,), num_groups=num_groups)
+    reduced = _option(layer, "reduction_axes", shape)
+    if channel not in reduced:
+        raise checks_of(layer).error(
+            f"reduction_axes is {layer.reduction_axes}, but must include the channels, axis -1."
+        )
+    return LayerAxes(reduced[:-1], (channel,), num_groups=num_groups)
+
+
+def instance_norm_axes(layer: Any, shape: Shape) -> LayerAxes:
+    features = _option(layer, "feature_axes", shape)
+    if 0 in features:
+        raise checks_of(layer).error(
+            f"feature_axes is {layer.feature_axes}, but must leave out axis 0 of shape {shape}, "
+            "which is the batch."
+        )
+    return LayerAxes(_others(features, shape)[1:], features)
+
+
+def batch_norm_axes(layer: Any, shape: Shape) -> LayerAxes:
+    features = _option(layer, "axis", shape)
+    return LayerAxes(_others(features, shape), features)
+
+
+def _option(layer: Any, name: str, shape: Shape) -> tuple[int, ...]:
+    """Flax takes one axis or several, in any order and with repeats."""
+    check, given = checks_of(layer), getattr(layer, name)
+    listed = given if isinstance(given, Iterable) else (given,)
+    return tuple(sorted({check.axis(name, axis, shape) for axis in listed}))
+
+
+def _others(axes: tuple[int, ...], shape: Shape) -> tuple[int, ...]:
+    return tuple(axis for axis in range(len(shape)) if axis not in axes)
