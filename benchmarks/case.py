@@ -1,0 +1,137 @@
+"""What a benchmark case is, and the arrays that it runs on."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jnorm
+
+FORWARD, BOTH = "forward", "forward+backward"
+Arrays = dict[str, Any]
+
+
+class Op(NamedTuple):
+    """How to call an op. Its peers take the same argument names as jnorm's function."""
+
+    family: str
+    peer: str
+    operands: tuple[str, ...]
+    defaults: Mapping[str, Any] = {}
+    # How many arrays of the input's size no backward can avoid reading again.
+    rereads: int = 1
+
+
+_AFFINE = ("x", "scale", "bias")
+_IMAGENET = {"mean": jnorm.IMAGENET_MEAN, "std": jnorm.IMAGENET_STD, "max_value": 255}
+OPS = {
+    "layer_norm": Op("norm", "Flax", _AFFINE),
+    "rms_norm": Op("norm", "Flax", ("x", "scale")),
+    "deep_norm": Op("norm", "Flax", ("x", "gx", "scale", "bias"), {"alpha": 2.5}, rereads=2),
+    "add_layer_norm": Op("norm", "Flax", ("x", "residual", "scale", "bias")),
+    "add_rms_norm": Op("norm", "Flax", ("x", "residual", "scale")),
+    "l2_normalize": Op("norm", "jax.numpy", ("x",)),
+    "group_norm": Op("norm", "Flax", _AFFINE, {"num_groups": 32}),
+    "instance_norm": Op("norm", "Flax", _AFFINE),
+    "batch_norm": Op("norm", "Flax", _AFFINE),
+    "softmax": Op("softmax", "jax.nn", ("x",)),
+    "log_softmax": Op("softmax", "jax.nn", ("x",)),
+    "logsumexp": Op("softmax", "jax.nn", ("a",), {"axis": -1}),
+    "cross_entropy": Op("softmax", "optax", ("logits", "labels")),
+    "linear_cross_entropy": Op("matmul", "optax", ("hidden", "kernel", "labels")),
+    "mean": Op("plain", "jax.numpy", ("x",), {"axis": -1}, rereads=0),
+    "normalize": Op("plain", "jax.numpy", ("image",), _IMAGENET),
+}
+# The residual's gradient is the array that x gets. Asking for both would time a copy of it.
+_WITHOUT_GRADIENT = ("labels", "where", "image", "residual")
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """One op at one size. `linear_cross_entropy`'s shape is (rows, hidden, vocabulary)."""
+
+    op: str
+    shape: tuple[int, ...]
+    dtype: str = "float32"
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    masked: bool = False
+    float32_parameters: bool = False
+    interface: str = "function"
+    # torch.compile takes seconds a case, so a full run cannot afford it everywhere.
+    torch_compile: bool = False
+
+    @property
+    def name(self) -> str:
+        words = [self.op, "x".join(map(str, self.shape)), self.dtype]
+        words += [f"{key}={value}" for key, value in self.options.items()]
+        words += [flag for flag in ("masked", "float32_parameters") if getattr(self, flag)]
+        return " ".join(words if self.interface == "function" else [*words, self.interface])
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        return {**OPS[self.op].defaults, **self.options}
+
+    @property
+    def phases(self) -> tuple[str, ...]:
+        forward_only = self.op == "normalize" or self.interface == "eager"
+        return (FORWARD,) if forward_only else (FORWARD, BOTH)
+
+    def describe(self) -> dict[str, Any]:
+        """The fields that tables, targets and plots select rows by."""
+        op = OPS[self.op]
+        derived = {"family": op.family, "peer": op.peer, "elements": math.prod(self.shape)}
+        return {"case": self.name, **dataclasses.asdict(self), **derived}
+
+    def abstract_operands(self) -> Arrays:
+        names = OPS[self.op].operands + (("where",) if self.masked else ())
+        features = self.shape[self.options.get("axis", self.options.get("channel_axis", -1))]
+        parameter = (features,), "float32" if self.float32_parameters else self.dtype
+        special = {
+            "scale": parameter,
+            "bias": parameter,
+            "where": (self.shape, "bool"),
+            "hidden": (self.shape[:2], self.dtype),
+            "kernel": (self.shape[1:], self.dtype),
+            "labels": (self.shape[: 1 if "hidden" in names else -1], "int32"),
+        }
+        whole = self.shape, self.dtype
+        return {name: jax.ShapeDtypeStruct(*special.get(name, whole)) for name in names}
+
+    def operands(self, rng: np.random.Generator) -> Arrays:
+        def draw(name: str, like: jax.ShapeDtypeStruct) -> np.ndarray:
+            if name in ("labels", "image"):
+                stop = 256 if name == "image" else self.shape[-1]
+                return rng.integers(stop, size=like.shape, dtype=like.dtype)
+            if name == "where":
+                return rng.random(like.shape, np.float32) < 0.75
+            return normal(rng, like, like.shape[0] ** -0.5 if name == "kernel" else 1.0)
+
+        return {k: jnp.asarray(draw(k, like)) for k, like in self.abstract_operands().items()}
+
+
+def normal(rng: np.random.Generator, like: jax.ShapeDtypeStruct, std: float = 1.0) -> np.ndarray:
+    return np.asarray(rng.standard_normal(like.shape, np.float32) * std, like.dtype)
+
+
+def differentiable(operands: Arrays) -> Arrays:
+    """The operands that get a gradient, in the order of a JAX tree's leaves."""
+    return {name: operands[name] for name in sorted(operands) if name not in _WITHOUT_GRADIENT}
+
+
+def count_bytes(tree: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def floor_bytes(case: Case, phase: str, outputs: Any) -> int:
+    """The bytes that any implementation must read and write."""
+    operands, op = case.abstract_operands(), OPS[case.op]
+    forward = count_bytes((operands, outputs))
+    if phase == FORWARD:
+        return forward
+    reread = [operands[op.operands[0]]] * op.rereads, operands.get("where")
+    cotangents, gradients = outputs, differentiable(operands)
+    return forward + count_bytes((reread, cotangents, gradients))

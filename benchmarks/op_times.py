@@ -1,0 +1,120 @@
+"""Checks the values of one case's contestants, then times them beside the copy floor."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks import gpu_peers, interfaces, steps
+from benchmarks.case import BOTH, Arrays, Case, count_bytes, floor_bytes, normal
+from benchmarks.run import Row, Run
+from benchmarks.timing import Contestant, race
+
+_TOLERANCES = {"float32": 1e-3, "uint8": 1e-5, "float16": 1e-2, "bfloat16": 5e-2}
+_copy = jax.jit(jnp.copy)
+
+
+class WrongValues(Exception):
+    """jnorm disagrees with the reference, so its time would mean nothing."""
+
+
+def check(run: Run, case: str, name: str, error: float, tolerance: float) -> None:
+    """Stops the run for jnorm. An inaccurate peer is still timed, with a note."""
+    if not error <= tolerance:
+        problem = f"{name} is off by {error:.2g} of the largest value in {case}."
+        if name.startswith("jnorm"):
+            raise WrongValues(problem)
+        run.note(problem)
+
+
+def measure(run: Run, case: Case) -> Iterator[Row]:
+    if case.interface == "nnx" and not run.optional("flax.nnx"):
+        return
+    functions = interfaces.jax_functions(case) | _tokamax(run, case)
+    rng = np.random.default_rng(0)
+    operands = case.operands(rng)
+    outputs = jax.eval_shape(functions["jnorm"], **operands)
+    for phase in (phase for phase in case.phases if phase in run.phases):
+        draw = jax.tree.map(lambda like: jnp.asarray(normal(rng, like)), outputs)
+        args = operands, draw if phase == BOTH else None
+        row = case.describe() | {"phase": phase} | _race_phase(run, case, phase, functions, args)
+        if "copy" in row["results"]:
+            row["floor_bytes"], copy = floor_bytes(case, phase, outputs), row["results"]["copy"]
+            row["floor_seconds"] = row["floor_bytes"] * copy["seconds"] / copy["moved_bytes"]
+        yield row
+
+
+def _race_phase(
+    run: Run, case: Case, phase: str, functions: dict[str, Any], args: tuple[Arrays, Any]
+) -> Row:
+    jitted = {name: steps.jitted_step(function, phase) for name, function in functions.items()}
+    expected = jitted["jax"](*jax.tree.map(_widened, args))
+    entries = {name: Contestant(functools.partial(step, *args)) for name, step in jitted.items()}
+    if case.interface == "eager":
+        for name in ("jnorm", "jax"):
+            entries[f"{name}-eager"] = Contestant(functools.partial(functions[name], **args[0]))
+    entries = run.chosen(entries)
+    values = {name: entry.call for name, entry in entries.items()}
+    for name, entry, as_numpy in _torch_entries(run, case, phase, args):
+        entries[name], values[name] = entry, as_numpy
+
+    facts: dict[str, dict[str, Any]] = {}
+    for name, compute in values.items():
+        facts[name] = {"error": steps.largest_error(compute(), expected)}
+        check(run, f"{case.name}, {phase}", name, facts[name]["error"], _TOLERANCES[case.dtype])
+        if name in jitted:
+            facts[name] |= steps.memory(jitted[name], *args)
+    del expected
+
+    # A matrix product is bound by arithmetic, so a copy says nothing about it.
+    if "copy" in run.contestants and case.op != "linear_cross_entropy":
+        outputs = jax.eval_shape(functions["jnorm"], **args[0])
+        largest = max(jax.tree.leaves((args, outputs)), key=count_bytes)
+        source = jnp.ones(largest.shape, largest.dtype)
+        entries["copy"] = Contestant(functools.partial(_copy, source))
+        facts["copy"] = {"moved_bytes": 2 * source.nbytes}
+    results = {name: timed | facts[name] for name, timed in race(entries, run.rounds).items()}
+    return {"results": results, "implementations": steps.implementations(jitted["jnorm"], *args)}
+
+
+def _widened(array: jax.Array) -> jax.Array:
+    return array.astype(jnp.float32) if jnp.issubdtype(array.dtype, jnp.floating) else array
+
+
+def _suits_gpu_peers(run: Run, case: Case, peer: str) -> bool:
+    is_plain = case.interface == "function" and not case.options and not case.masked
+    return peer in run.contestants and jax.default_backend() == "gpu" and is_plain
+
+
+def _tokamax(run: Run, case: Case) -> dict[str, Any]:
+    tokamax = _suits_gpu_peers(run, case, "tokamax") and run.optional("tokamax")
+    function = tokamax and gpu_peers.tokamax_ops(tokamax).get(case.op)
+    return {"tokamax": functools.partial(function, **case.keywords)} if function else {}
+
+
+def _torch_entries(
+    run: Run, case: Case, phase: str, args: tuple[Arrays, Any]
+) -> Iterator[tuple[str, Contestant, Callable[[], Any]]]:
+    """Each PyTorch contestant's name, itself, and a function that gives its values."""
+    is_wanted = any(name in run.contestants for name in ("torch", "torch.compile", "liger"))
+    if not is_wanted or case.interface not in ("function", "eager") or not run.optional("torch"):
+        return
+    from benchmarks import torch_peers, torch_steps
+
+    if not torch_steps.sees_device():
+        run.note("Left out torch, whose build does not support this device.")
+        return
+    functions = {"torch": getattr(torch_peers, case.op)}
+    is_worth_compiling = run.compile_every_case or (case.torch_compile and phase == BOTH)
+    if "torch.compile" in run.contestants and is_worth_compiling:
+        functions["torch.compile"] = torch_steps.compiled(functions["torch"])
+    if _suits_gpu_peers(run, case, "liger"):
+        liger = run.optional("liger_kernel.transformers.functional")
+        if liger and case.op in (ops := gpu_peers.liger_ops(liger)):
+            functions["liger"] = ops[case.op]
+    for name, function in run.chosen(functions).items():
+        entry = torch_steps.contestant(functools.partial(function, **case.keywords), phase, *args)
+        yield name, entry, lambda entry=entry: torch_steps.to_numpy(entry.call())

@@ -1,0 +1,48 @@
+"""Lists the jobs of a run: for each section, its cases and the function that measures one."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from benchmarks import costs, op_times, suites
+from benchmarks.case import BOTH, Case
+from benchmarks.run import Row, Run
+
+SECTIONS = ("ops", "interfaces", "scaling", "training", "memory", "compile", "startup")
+
+
+class Job(NamedTuple):
+    section: str
+    name: str
+    measure: Callable[[Run], Iterator[Row]]
+
+
+def op_job(case: Case) -> Job:
+    return Job("ops", case.name, functools.partial(op_times.measure, case=case))
+
+
+def jobs(mode: str, seed: int) -> list[Job]:
+    full, gpu = mode == "full", jax.default_backend() == "gpu"
+    if mode == "random":
+        return [op_job(case) for case in suites.random_ops(np.random.default_rng(seed), gpu)]
+    sections = {
+        "interfaces": (op_times.measure, suites.interfaces(full)),
+        "scaling": (_scaling, suites.scaling(full)),
+        "memory": (costs.memory, suites.MEMORY),
+        "compile": (costs.compilation, suites.compilation(full)),
+    }
+    listed = [op_job(case) for case in suites.ops(full, gpu)]
+    for section, (measure, cases) in sections.items():
+        listed += [Job(section, case.name, functools.partial(measure, case=case)) for case in cases]
+    for name in costs.STARTUP:
+        listed.append(Job("startup", name, functools.partial(costs.startup, name=name)))
+    return listed
+
+
+def _scaling(run: Run, case: Case) -> Iterator[Row]:
+    contestants = [name for name in run.contestants if name in ("jnorm", "copy")]
+    return op_times.measure(dataclasses.replace(run, contestants=contestants, phases=[BOTH]), case)

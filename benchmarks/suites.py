@@ -1,0 +1,169 @@
+"""The cases of each mode, by section."""
+
+import dataclasses
+import functools
+import math
+
+import numpy as np
+
+from benchmarks.case import OPS, Case
+
+F32, BF16, F16 = "float32", "bfloat16", "float16"
+_SILU, _CHANNELS_FIRST = {"activation": "silu"}, {"channel_axis": 1}
+_compiled = functools.partial(Case, torch_compile=True)
+
+# One case for every op, at about four million elements.
+_EVERY_OP = [
+    _compiled("layer_norm", (4096, 1024), F32),
+    _compiled("rms_norm", (4096, 1024), BF16),
+    _compiled("deep_norm", (4096, 1024), F32),
+    _compiled("add_layer_norm", (4096, 1024), F32),
+    _compiled("add_rms_norm", (4096, 1024), BF16),
+    _compiled("l2_normalize", (5462, 768), F32),
+    _compiled("group_norm", (4, 64, 64, 256), F32, _SILU),
+    Case("instance_norm", (16, 64, 64, 64), F32),
+    _compiled("batch_norm", (32, 32, 32, 128), F32),
+    _compiled("softmax", (4096, 1024), F32),
+    _compiled("log_softmax", (128, 32000), F32),
+    _compiled("logsumexp", (128, 32000), F32),
+    _compiled("cross_entropy", (128, 50257), F32),
+    Case("linear_cross_entropy", (512, 128, 32000), F32),
+    Case("mean", (4096, 1024), F32),
+    Case("normalize", (32, 224, 224, 3), "uint8"),
+]
+_SMALL = [Case("rms_norm", (1, 4096), BF16), Case("layer_norm", (512, 768), F32)]
+_MORE = [
+    # From one decoding row up.
+    Case("layer_norm", (1, 768), F32),
+    Case("softmax", (1, 128256), F32),
+    Case("deep_norm", (8, 2560), BF16),
+    Case("rms_norm", (64, 576), F32),
+    Case("cross_entropy", (512, 256), F32),
+    # Widths of real models.
+    _compiled("rms_norm", (65536, 64), BF16),
+    Case("layer_norm", (32768, 128), F32),
+    _compiled("rms_norm", (8192, 576), F32),
+    _compiled("layer_norm", (8192, 768), F16),
+    _compiled("deep_norm", (2048, 2560), BF16),
+    Case("rms_norm", (512, 8192), F16),
+    Case("layer_norm", (256, 16384), BF16, float32_parameters=True),
+    Case("softmax", (32768, 128), BF16),
+    # Far beyond the cache.
+    _compiled("layer_norm", (4096, 4096), BF16),
+    _compiled("deep_norm", (4096, 4096), F32),
+    _compiled("rms_norm", (8192, 4096), F32),
+    _compiled("cross_entropy", (256, 128256), BF16),
+    Case("cross_entropy", (512, 32000), F32),
+    Case("linear_cross_entropy", (2048, 256, 32000), F32),
+    # Other axes, layouts and masks.
+    Case("layer_norm", (16, 256, 1024), F32, {"axis": 1}),
+    Case("softmax", (1024, 4096), F32, {"axis": 0}),
+    Case("mean", (4096, 1024), BF16, {"axis": 0}),
+    Case("group_norm", (4, 256, 64, 64), F32, _CHANNELS_FIRST),
+    Case("group_norm", (4, 64, 64, 320), BF16, _SILU),
+    Case("batch_norm", (32, 128, 32, 32), F32, _CHANNELS_FIRST),
+    Case("normalize", (32, 3, 224, 224), "uint8", _CHANNELS_FIRST),
+    Case("layer_norm", (4096, 1024), F32, masked=True),
+    _compiled("softmax", (16, 512, 512), F32, masked=True),
+    Case("logsumexp", (4096, 1024), F16, masked=True),
+]
+_GPU = [
+    _compiled("rms_norm", (32768, 4096), BF16),
+    _compiled("layer_norm", (32768, 4096), BF16),
+    _compiled("deep_norm", (32768, 4096), BF16),
+    _compiled("cross_entropy", (8192, 128256), BF16),
+]
+_MORE_GPU = [
+    *(
+        _compiled(op, (2**27 // width, width), BF16)
+        for op in ("rms_norm", "layer_norm")
+        for width in (128, 576, 768, 1024, 8192, 16384)
+    ),
+    *(_compiled(op, (32768, 4096), BF16) for op in ("add_rms_norm", "softmax", "logsumexp")),
+    _compiled("cross_entropy", (16384, 50257), BF16),
+    _compiled("linear_cross_entropy", (16384, 2048, 128256), BF16),
+]
+
+_INTERFACES = [
+    Case("layer_norm", (4096, 1024), F32, interface="linen"),
+    Case("rms_norm", (4096, 1024), BF16, interface="nnx"),
+    Case("deep_norm", (4096, 1024), F32, interface="ascend"),
+    Case("rms_norm", (8, 512, 1024), BF16, interface="vmap"),
+    Case("rms_norm", (1, 4096), F32, interface="eager"),
+]
+_MORE_INTERFACES = [
+    Case("rms_norm", (4096, 1024), BF16, interface="linen"),
+    Case("group_norm", (4, 64, 64, 256), F32, interface="linen"),
+    Case("instance_norm", (16, 64, 64, 64), F32, interface="linen"),
+    Case("batch_norm", (32, 32, 32, 128), F32, interface="linen"),
+    Case("layer_norm", (4096, 1024), F32, interface="nnx"),
+    Case("rms_norm", (4096, 1024), BF16, interface="ascend"),
+    Case("logsumexp", (128, 32000), F32, interface="ascend"),
+    Case("mean", (4096, 1024), F32, interface="ascend"),
+    Case("normalize", (32, 3, 224, 224), "uint8", _CHANNELS_FIRST, interface="ascend"),
+    Case("cross_entropy", (4, 32, 32000), F32, interface="vmap"),
+    Case("softmax", (1, 1024), F32, interface="eager"),
+    Case("cross_entropy", (8, 256), F32, interface="eager"),
+    Case("layer_norm", (4096, 1024), F32, interface="eager"),
+]
+
+# Never run: the compiler reports what they would need.
+MEMORY = [
+    Case("layer_norm", (32768, 4096), BF16),
+    Case("rms_norm", (32768, 4096), BF16),
+    Case("deep_norm", (32768, 4096), BF16),
+    Case("cross_entropy", (8192, 128256), BF16),
+    Case("linear_cross_entropy", (16384, 2048, 128256), BF16),
+    Case("linear_cross_entropy", (16384, 2048, 128256), F32),
+]
+
+
+def ops(full: bool, gpu: bool) -> list[Case]:
+    cases = _EVERY_OP + _SMALL + (_MORE if full else [])
+    return cases + (_GPU + (_MORE_GPU if full else []) if gpu else [])
+
+
+def interfaces(full: bool) -> list[Case]:
+    return _INTERFACES + (_MORE_INTERFACES if full else [])
+
+
+def scaling(full: bool) -> list[Case]:
+    """For each op: the usual size, then ten times the rows, then ten times the width."""
+    bases = [Case("rms_norm", (2048, 1024), BF16)]
+    if full:
+        bases += [Case("layer_norm", (4096, 1024), F32), Case("cross_entropy", (128, 32000), F32)]
+    return [
+        dataclasses.replace(base, shape=(base.shape[0] * rows, base.shape[1] * width))
+        for base in bases
+        for rows, width in ((1, 1), (10, 1), (1, 10))
+    ]
+
+
+def compilation(full: bool) -> list[Case]:
+    """Widths that no other section has compiled a kernel for."""
+    more = ("rms_norm", "deep_norm", "add_rms_norm", "softmax", "logsumexp") if full else ()
+    return [Case(op, (2048, 1400), BF16) for op in ("layer_norm", "cross_entropy", *more)]
+
+
+def random_ops(rng: np.random.Generator, gpu: bool) -> list[Case]:
+    """Every op at a small and at a large shape that nobody has tuned for."""
+
+    def between(low: float, high: float) -> int:
+        return round(math.exp(rng.uniform(math.log(low), math.log(high))))
+
+    def draw(op: str, elements: int) -> Case:
+        dtype, side = str(rng.choice([F32, BF16, F16])), between(8, 64)
+        if op == "normalize":
+            inner, dtype = (4 * side, 4 * side, 3), "uint8"
+        elif op in ("group_norm", "instance_norm", "batch_norm"):
+            inner = (side, side, 32 * between(1, 10))
+        elif "cross_entropy" in op:
+            # The gradient of a mean over many tokens underflows in float16.
+            inner, dtype = (between(1000, 128256),), BF16 if dtype == F16 else dtype
+        else:
+            inner = (between(48, 16384),)
+        hidden = (between(64, 256),) if op == "linear_cross_entropy" else ()
+        return Case(op, (math.ceil(elements / math.prod(inner)), *hidden, *inner), dtype)
+
+    large = (2**26, 2**28) if gpu else (2**22, 2**24)
+    return [draw(op, between(*sizes)) for op in OPS for sizes in ((2**12, 2**20), large)]
