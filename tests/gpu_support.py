@@ -1,22 +1,64 @@
-"""Runs the GPU kernels on a CPU, in Mosaic's interpreter."""
+"""Runs the GPU kernels without a GPU: lowered for CUDA, or in Mosaic's interpreter."""
 
+import concurrent.futures
 import contextlib
+import functools
 
 import jax
 import pytest
 
 from jnorm._core import dispatch
 from jnorm._kernels.gpu import GpuBackend
+from jnorm._kernels.gpu.card import Card
 
 HAS_MOSAIC = jax.__version_info__ >= (0, 11)
+needs_mosaic = pytest.mark.skipif(not HAS_MOSAIC, reason="GPU kernels need JAX 0.11 or later")
 _backend = jax.make_user_context()  # Part of jit's cache key, so no cached program is reused.
 
 
 @contextlib.contextmanager
 def using(backend):
+    """Gives every kernel to `backend`, whatever the platform."""
     with pytest.MonkeyPatch.context() as patch, _backend(backend):
         patch.setattr(dispatch, "backend_for", lambda platform: backend)
         yield
 
 
-INTERPRETER = GpuBackend()
+def lower_for_cuda(fn, *args):
+    return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",))
+
+
+class Interpreter:
+    """The GPU back end, with each launch run by Mosaic's interpreter.
+
+    The interpreter has ordered effects, which an op's lowering cannot take on, so it runs in a
+    callback. It also has global state, so one thread does all its work.
+    """
+
+    # With one multiprocessor, a few rows are enough to make the blocks loop.
+    card = Card("9.0", 1)
+    _thread = concurrent.futures.ThreadPoolExecutor(1)
+
+    def check(self, job, forced):
+        GpuBackend(self.card).check(job, forced)
+
+    def launch(self, kernel, grid, operands):
+        shapes = jax.eval_shape(lambda x: GpuBackend(self.card).launch(kernel, grid, x), operands)
+        shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in shapes]
+
+        def interpret(*arrays):
+            run = self._compiled(kernel, grid)
+            return self._thread.submit(lambda: jax.device_get(run(arrays))).result()
+
+        return jax.pure_callback(interpret, shapes, *operands)
+
+    @classmethod
+    @functools.cache
+    def _compiled(cls, kernel, grid):
+        from jax.experimental.pallas import mosaic_gpu as plgpu
+
+        backend = GpuBackend(cls.card, plgpu.InterpretGPUParams())
+        return jax.jit(functools.partial(backend.launch, kernel, grid))
+
+
+INTERPRETER = Interpreter()

@@ -1,0 +1,86 @@
+"""The elementwise maths that Mosaic lacks, or gets only roughly, in terms of what it has."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jnorm._kernels.graph import Node, Unsupported
+
+_DTYPES = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.int32, bool)))
+
+
+def _series(x: Array, coefficients: Sequence[float]) -> Array:
+    """`c[0] * x + c[1] * x**2 + ...`"""
+    return functools.reduce(
+        lambda total, c: (total + c) * x, coefficients[-2::-1], coefficients[-1] * x
+    )
+
+
+def log1p(x: Array) -> Array:
+    # The hardware's logarithm has an absolute error near 1, which would swamp a small result.
+    z = x / (2 + x)
+    small = 2 * z * (1 + _series(z * z, [1 / (2 * n + 1) for n in range(1, 7)]))
+    return jnp.where(abs(x) < 0.5, small, jnp.log(1 + x))
+
+
+def expm1(x: Array) -> Array:
+    small = _series(x, [1 / math.factorial(n) for n in range(1, 9)])
+    return jnp.where(abs(x) < 0.5, small, jnp.exp(x) - 1)
+
+
+def tanh(x: Array) -> Array:
+    # The hardware's has 11 bits, too few for logits that are capped at 30.
+    e = expm1(-2 * abs(x))
+    return jnp.where(x < 0, e, -e) / (e + 2)
+
+
+_FUNCTIONS: dict[str, Callable[[Array], Array]] = {"log1p": log1p, "expm1": expm1, "tanh": tanh}
+
+
+def replacement(value: Node) -> Callable[[Array], Array] | None:
+    """The function to compute in place of a node, if it needs one."""
+    if value.op == "convert" and value.args[0].dtype == bool:
+        return _from_bool(value.dtype)
+    if value.op == "convert" and value.dtype == bool:
+        return _to_bool
+    if value.op == "not" and value.dtype == bool:
+        return _negate
+    return _FUNCTIONS.get(value.op)
+
+
+@functools.cache
+def _from_bool(dtype: np.dtype) -> Callable[[Array], Array]:
+    return lambda flag: jnp.where(flag, dtype.type(1), dtype.type(0))
+
+
+def _to_bool(x: Array) -> Array:
+    return x != 0
+
+
+def _negate(flag: Array) -> Array:
+    # Mosaic's own goes through an integer, and cannot come back for the rows of a tile.
+    return flag != np.True_
+
+
+def require_lowerable(nodes: Sequence[Node]) -> None:
+    """Refuses now what Mosaic would refuse later, when XLA can no longer take over."""
+    for value in nodes:
+        if value.dtype not in _DTYPES:
+            raise Unsupported(f"GPU kernels do not have the dtype {value.dtype}")
+        if not _lowers(value):
+            types = ", ".join(arg.dtype.name for arg in value.args)
+            raise Unsupported(f"GPU kernels do not have {value.op} of {types}")
+
+
+def _lowers(value: Node) -> bool:
+    if value.op == "select_n":
+        return len(value.args) == 3 and value.args[0].dtype == bool
+    if value.op == "convert":
+        return True
+    # Half precision is for storage only, and a bitcast does not lower for one value a row.
+    is_wide = all(arg.dtype.itemsize != 2 for arg in value.args)
+    return is_wide and value.op != "bitcast"
