@@ -1,5 +1,7 @@
 """Fixtures that run one suite over every back end."""
 
+import contextlib
+
 import jax
 import pytest
 from gpu_support import HAS_MOSAIC, INTERPRETER, using
@@ -32,13 +34,12 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
-    """Skips a test of every back end where the GPU's says that it has no kernel for the case."""
+    """Skips a shared test where the GPU back end says why it has no kernel for the case."""
     chosen = item.callspec.params if hasattr(item, "callspec") else {}
-    backend = chosen.get("every_backend", chosen.get("implementation"))
     try:
         return (yield)
     except ValueError as error:
-        is_gpu = backend == "gpu_interpreter" or (backend and jax.default_backend() == "gpu")
+        is_gpu = chosen.get("every_backend") == "gpu_interpreter" or jax.default_backend() == "gpu"
         if is_gpu and "implementation='kernel' is not possible, because GPU kernels" in str(error):
             pytest.skip(str(error))
         raise
@@ -58,8 +59,19 @@ def every_backend(request):
         return
     if not HAS_MOSAIC:
         pytest.skip("GPU kernels need JAX 0.11 or later")
+    if jax.default_backend() == "gpu":
+        pytest.skip("the GPU runs these kernels itself")
     with using(INTERPRETER):
         yield "kernel"
+
+
+@pytest.fixture
+def gpu_kernels():
+    """Makes "kernel" mean the GPU's: on the card if there is one, else in the interpreter."""
+    if not HAS_MOSAIC:
+        pytest.skip("GPU kernels need JAX 0.11 or later")
+    with contextlib.nullcontext() if jax.default_backend() == "gpu" else using(INTERPRETER):
+        yield
 
 
 @pytest.fixture

@@ -8,20 +8,36 @@ import jax
 import pytest
 
 from jnorm._core import dispatch
-from jnorm._kernels.gpu import GpuBackend
+from jnorm._kernels.gpu import GpuBackend, tiling
 from jnorm._kernels.gpu.card import Card
 
 HAS_MOSAIC = jax.__version_info__ >= (0, 11)
 needs_mosaic = pytest.mark.skipif(not HAS_MOSAIC, reason="GPU kernels need JAX 0.11 or later")
-_backend = jax.make_user_context()  # Part of jit's cache key, so no cached program is reused.
+_context = jax.make_user_context()  # Part of jit's cache key, so no cached program is reused.
 
 
 @contextlib.contextmanager
 def using(backend):
     """Gives every kernel to `backend`, whatever the platform."""
-    with pytest.MonkeyPatch.context() as patch, _backend(backend):
+    with pytest.MonkeyPatch.context() as patch, _context(backend):
         patch.setattr(dispatch, "backend_for", lambda platform: backend)
         yield
+
+
+@contextlib.contextmanager
+def recorded_tilings():
+    """Yields a list that gets the launch shape of every kernel that is lowered."""
+    from jnorm._kernels.gpu import launch
+
+    tilings = []
+
+    def record(*args):
+        tilings.append(tiling.choose(*args))
+        return tilings[-1]
+
+    with pytest.MonkeyPatch.context() as patch, _context(object()):
+        patch.setattr(launch, "choose", record)
+        yield tilings
 
 
 def lower_for_cuda(fn, *args):

@@ -18,7 +18,7 @@ from jnorm._kernels.schedule import Grid, Kernel
 
 @dataclasses.dataclass(frozen=True)
 class GpuBackend:
-    """Every refusal starts with "GPU kernels".
+    """A refusal that is a limit of the design starts with "GPU kernels".
 
     Attributes:
         card: The GPU to run on. With none, kernels that are asked for are laid out for an H100.

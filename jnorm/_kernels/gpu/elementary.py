@@ -8,9 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jnorm._kernels.graph import Node, Unsupported
-
-_DTYPES = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.int32, bool)))
+from jnorm._kernels.graph import Node
 
 
 def _series(x: Array, coefficients: Sequence[float]) -> Array:
@@ -43,11 +41,11 @@ _FUNCTIONS: dict[str, Callable[[Array], Array]] = {"log1p": log1p, "expm1": expm
 
 def replacement(value: Node) -> Callable[[Array], Array] | None:
     """The function to compute in place of a node, if it needs one."""
-    if value.op == "convert" and value.args[0].dtype == bool:
+    if value.op == "convert" and value.args[0].dtype == np.bool_:
         return _from_bool(value.dtype)
-    if value.op == "convert" and value.dtype == bool:
+    if value.op == "convert" and value.dtype == np.bool_:
         return _to_bool
-    if value.op == "not" and value.dtype == bool:
+    if value.op == "not" and value.dtype == np.bool_:
         return _negate
     return _FUNCTIONS.get(value.op)
 
@@ -64,23 +62,3 @@ def _to_bool(x: Array) -> Array:
 def _negate(flag: Array) -> Array:
     # Mosaic's own goes through an integer, and cannot come back for the rows of a tile.
     return flag != np.True_
-
-
-def require_lowerable(nodes: Sequence[Node]) -> None:
-    """Refuses now what Mosaic would refuse later, when XLA can no longer take over."""
-    for value in nodes:
-        if value.dtype not in _DTYPES:
-            raise Unsupported(f"GPU kernels do not have the dtype {value.dtype}")
-        if not _lowers(value):
-            types = ", ".join(arg.dtype.name for arg in value.args)
-            raise Unsupported(f"GPU kernels do not have {value.op} of {types}")
-
-
-def _lowers(value: Node) -> bool:
-    if value.op == "select_n":
-        return len(value.args) == 3 and value.args[0].dtype == bool
-    if value.op == "convert":
-        return True
-    # Half precision is for storage only, and a bitcast does not lower for one value a row.
-    is_wide = all(arg.dtype.itemsize != 2 for arg in value.args)
-    return is_wide and value.op != "bitcast"

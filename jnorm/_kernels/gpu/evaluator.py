@@ -47,7 +47,8 @@ class _Block:
     def __init__(self, kernel: Kernel, tiling: Tiling, groups: int, refs: Sequence[Any]) -> None:
         self.kernel, self.tiling, self.registers = kernel, tiling, Registers(tiling)
         self.is_streamed = tiling.style is Style.STREAMED
-        self.number, self.group = lax.axis_index("block"), 0
+        self.number = lax.axis_index("block")
+        self.group: Index = 0
         if groups > 1:
             blocks = np.int32(tiling.blocks)
             self.number, self.group = lax.rem(self.number, blocks), lax.div(self.number, blocks)
@@ -136,7 +137,7 @@ class _Block:
             return states, sums
 
         # Unrolled chunks can start from the first, but a loop needs a state to carry.
-        empty = [
+        empty: list = [
             registers.empty(value.param, value.dtype) if self.is_streamed else None
             for value in step.reductions
         ]
@@ -218,12 +219,12 @@ class _Block:
 
 def stored_dtype(dtype: np.dtype) -> np.dtype:
     """Mosaic takes a boolean in memory for one bit, and XLA for one byte."""
-    return np.dtype(np.int32) if dtype == bool else dtype
+    return np.dtype(np.int32) if dtype == np.bool_ else dtype
 
 
 def _encode(value: Array) -> Array:
-    return jnp.where(value, np.int32(1), np.int32(0)) if value.dtype == bool else value
+    return jnp.where(value, np.int32(1), np.int32(0)) if value.dtype == np.bool_ else value
 
 
 def _decode(value: Array, dtype: np.dtype) -> Array:
-    return value != 0 if dtype == bool else value
+    return value != 0 if dtype == np.bool_ else value

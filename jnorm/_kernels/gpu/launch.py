@@ -5,6 +5,7 @@ of the grid's walk, and the groups are all its other axes. An input has 1 where 
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,13 +16,14 @@ import numpy as np
 from jax import Array
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jnorm._kernels.gpu import elementary, evaluator
+from jnorm._kernels.gpu import evaluator
 from jnorm._kernels.gpu.card import Card
 from jnorm._kernels.gpu.tiling import Style, Tiling, choose
 from jnorm._kernels.graph import Unsupported, input_node, substitute
 from jnorm._kernels.row import Shape
 from jnorm._kernels.schedule import Grid, Input, Kernel, Kind
 
+_DTYPES = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.int32, bool)))
 _MOST_POSITIONS = 1 << 30  # Rows and columns are counted in int32, with room to round up.
 
 
@@ -29,12 +31,37 @@ def launch(
     kernel: Kernel, grid: Grid, operands: Sequence[Array], card: Card, interpret: Any
 ) -> list[Array]:
     kernel = _widen_integers(kernel)
-    elementary.require_lowerable(kernel.nodes)
+    if foreign := [value.dtype for value in kernel.nodes if value.dtype not in _DTYPES]:
+        raise Unsupported(f"GPU kernels do not have the dtype {foreign[0]}")
     if max(math.prod(grid.shape), kernel.width) > _MOST_POSITIONS:
         raise Unsupported(f"GPU kernels take at most {_MOST_POSITIONS} rows, and as many columns")
+    tiling = choose(kernel, grid.rows, card)
+    _rehearse(kernel, grid, tiling, tuple((x.shape, x.dtype) for x in operands))
+    return _run(kernel, grid, tiling, interpret, operands)
+
+
+@functools.lru_cache(maxsize=1024)
+def _rehearse(
+    kernel: Kernel, grid: Grid, tiling: Tiling, operands: tuple[tuple[Shape, np.dtype], ...]
+) -> None:
+    """Lowers the kernel alone, because in the real lowering it is too late to fall back to XLA.
+
+    What Mosaic takes depends on the primitive, the dtype, the layout and the release of JAX.
+    """
+    run = jax.jit(functools.partial(_run, kernel, grid, tiling, None))
+    try:
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+            shapes = [jax.ShapeDtypeStruct(*operand) for operand in operands]
+            run.trace(shapes).lower(lowering_platforms=("cuda",))
+    except Exception as error:
+        raise Unsupported(f"Mosaic cannot lower this kernel: {error!r}") from error
+
+
+def _run(
+    kernel: Kernel, grid: Grid, tiling: Tiling, interpret: Any, operands: Sequence[Array]
+) -> list[Array]:
     others = grid.shape[: grid.walk] + grid.shape[grid.walk + 1 :]
-    groups, tiling = math.prod(others), choose(kernel, grid.rows, card)
-    rows, width = tiling.padded_shape
+    groups, (rows, width) = math.prod(others), tiling.padded_shape
     shapes = {
         Kind.ELEMENT: (groups, rows, width),
         Kind.ROW: (groups, rows),

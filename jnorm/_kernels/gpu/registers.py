@@ -25,7 +25,8 @@ from jnorm._kernels.graph import (
 from jnorm._kernels.reductions import Reduction, State
 from jnorm._kernels.row import Shape
 
-_FOLDS = {"sum": jnp.sum, "max": jnp.max, "min": jnp.min}
+_load: Any = functools.partial(plgpu.load, optimized=False)
+_FOLDS: dict[str, Callable[..., Array]] = {"sum": jnp.sum, "max": jnp.max, "min": jnp.min}
 
 
 class Registers:
@@ -45,13 +46,13 @@ class Registers:
     def load(self, ref: Any) -> Array:
         """A piece, or one row of values that every row of a tile shares."""
         if ref.shape == self.shape:
-            return plgpu.load(ref, layout=self.layout, optimized=False)
-        shared = plgpu.load(ref, layout=self.layout.reduce(0), optimized=False)
+            return _load(ref, layout=self.layout)
+        shared = _load(ref, layout=self.layout.reduce(0))
         return plgpu.layout_cast(lax.broadcast_in_dim(shared, self.shape, (1,)), self.layout)
 
     def load_by_row(self, ref: Any) -> Array:
         """One value for each row of a tile."""
-        return plgpu.load(ref, layout=self.layout.reduce(1), optimized=False)
+        return _load(ref, layout=self.layout.reduce(1))
 
     def store(self, ref: Any, value: Array) -> None:
         # From JAX 0.12 on, a plain store refuses a tile that it thinks is not coalesced.
@@ -67,12 +68,11 @@ class Registers:
 
     def fill(self, value: Array) -> Array:
         """A scalar or a value for each row, repeated over a piece."""
-        if value.shape == self.shape:
-            return value
+        # A value that has the shape is cast too: it may fold to a constant, which has no layout.
         return plgpu.layout_cast(_spread(value, self.shape), self.layout)
 
     def fill_by_row(self, value: Array) -> Array:
-        if value.shape == self.shape[:-1]:
+        if len(self.shape) == 1:
             return value
         return plgpu.layout_cast(_spread(value, self.shape[:-1]), self.layout.reduce(1))
 

@@ -32,7 +32,7 @@ def _where_xla_is_as_good(job: Job, card: Card) -> str | None:
         return "on too few rows to fill the card"
     if split is None:
         return "unless each row lies in one piece, with parameters that span it"
-    shapes = [part.shape for part in (*job.arrays.values(), *job.targets)]
+    shapes = [x.shape for x in job.arrays.values()] + [target.shape for target in job.targets]
     if any(math.prod(shape[:split]) not in (1, rows) for shape in shapes):
         return "with an operand that only some of the rows share"
     if any(x.size == job.size and x.dtype.kind in "biu" for x in job.arrays.values()):
