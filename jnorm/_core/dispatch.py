@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 from jax import Array
 
-from jnorm._core import phases
+from jnorm._core import phases, sharding
 from jnorm._core.op import Call, Slot
 from jnorm._kernels import plan
 from jnorm._kernels.graph import Unsupported
@@ -114,11 +114,21 @@ def _with_kernels(
 ) -> list[Array]:
     if site.is_exported:
         raise Unsupported("an exported program must run without jnorm")
-    if not site.sees_one_device:
+    if site.sees_one_device:
+        outputs = _on_one_device(site, call, results, operands)
+    elif (mesh := sharding.mesh_of(jax.tree.leaves(operands))).explicit_axes and not mesh.auto_axes:
+        on_shard = functools.partial(_on_one_device, site)
+        outputs = sharding.over_remaining_axes(on_shard, call, results, operands)
+    else:
         raise Unsupported(
             "an Auto mesh hides how the rows are sharded (say so with jnorm.activation_sharding)"
         )
+    return [output.astype(slot.dtype) for output, slot in zip(outputs, results, strict=True)]
+
+
+def _on_one_device(
+    site: Site, call: Call, results: Sequence[Slot], operands: phases.Operands
+) -> list[Array]:
     backend, job = backend_for(site.platform), phases.kernel_job(call, results, operands)
     backend.check(job, forced=call.implementation == "kernel")
-    outputs = plan.run(job, backend.launch)
-    return [output.astype(slot.dtype) for output, slot in zip(outputs, results, strict=True)]
+    return plan.run(job, backend.launch)

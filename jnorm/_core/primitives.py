@@ -16,11 +16,12 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 from jax.interpreters.batching import fancy_primitive_batchers
 
-from jnorm._core import dispatch, phases
+from jnorm._core import dispatch, phases, sharding
 from jnorm._core.op import Call, Slot, Values
 from jnorm._kernels.row import ArrayRow
 
 Phase = Callable[..., list[Array]]
+TangentRule = Callable[[Call, tuple[Slot, ...], Values, Values], tuple[Values, Values]]
 
 
 def bind(phase: Phase, call: Call, results: tuple[Slot, ...], *operands: Values) -> Values:
@@ -29,15 +30,37 @@ def bind(phase: Phase, call: Call, results: tuple[Slot, ...], *operands: Values)
     return {slot.name: output for slot, output in zip(results, outputs, strict=True)}
 
 
+def differentiates_forward(rule: TangentRule) -> TangentRule:
+    """Makes `rule(call, results, inputs, non-zero tangents)` the derivative of the forward."""
+
+    def jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
+        (inputs,), (given,) = (params["tree"].unflatten(leaves) for leaves in (primals, tangents))
+        moving = {
+            name: tangent
+            for name, tangent in given.items()
+            if type(tangent) is not ad.Zero and phases.is_float(inputs[name].dtype)
+        }
+        outputs, slopes = rule(params["call"], params["results"], inputs, moving)
+        names = [slot.name for slot in params["results"]]
+        zeros = {name: ad.Zero(jax.typeof(x).to_tangent_aval()) for name, x in outputs.items()}
+        return [outputs[name] for name in names], [(zeros | slopes)[name] for name in names]
+
+    ad.primitive_jvps[_PRIMITIVES[phases.forward]] = jvp
+    return rule
+
+
 def _abstract_eval(*avals: Any, call: Call, results: tuple[Slot, ...], tree: Any) -> list[Any]:
-    like, names = avals[0], frozenset(call.row.named.names)
+    like = next((aval for aval in avals if not aval.sharding.mesh.empty), avals[0])
+    names, split = frozenset(call.row.named.names), sharding.explicit_split(avals)
     varying = frozenset().union(*(aval.manual_axis_type.varying for aval in avals))
     return [
         like.update(
             shape=slot.shape,
             dtype=slot.dtype,
             weak_type=False,
-            sharding=like.sharding.update(spec=jax.P()),
+            sharding=like.sharding.update(
+                spec=sharding.spec_for(slot.shape, call.row.shape, split)
+            ),
             manual_axis_type=like.manual_axis_type.update(
                 varying=varying - names if slot.is_per_row else varying
             ),

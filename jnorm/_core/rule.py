@@ -8,14 +8,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero, zero_from_primal
+from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 
 from jnorm._core import phases, sharding
 from jnorm._core.checks import AxisName, Checks
 from jnorm._core.op import Call, Implementation, RowOp, Slot, Values
-from jnorm._core.primitives import bind
+from jnorm._core.primitives import bind, differentiates_forward
 from jnorm._kernels.row import ArrayRow, NamedAxes
+
+
+def promoted(*dtypes: DTypeLike | Array) -> np.dtype:
+    """The dtype of a sum or product. The ops promise to take mixed dtypes, even in strict mode."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*dtypes)
 
 
 def working_dtype(*dtypes: DTypeLike | None) -> np.dtype:
@@ -58,7 +64,7 @@ def apply(
         varying = phases.varying_axes(list(arrays.values())) | sharding.mesh_axes(named)
         arrays = {name: phases.vary(x, varying) for name, x in arrays.items()}
         slots = phases.forward_slots(call, arrays)
-        outputs = _differentiable(call, slots, arrays)
+        outputs = bind(phases.forward, call, slots, arrays)
         return (
             {slot.name: outputs[slot.name] for slot in slots if not slot.is_per_row},
             {slot.name: outputs[slot.name] for slot in slots if slot.is_per_row},
@@ -79,7 +85,7 @@ class _Wanted(tuple[Slot, ...]):
 
 def _forward_rule(call: Call, outputs: tuple[Slot, ...], primals: dict[str, Any]) -> Any:
     inputs = {name: primal.value for name, primal in primals.items()}
-    results = _differentiable(call, outputs, inputs)  # Second derivatives use the rule again.
+    results = bind(phases.forward, call, outputs, inputs)
     saved = {name: x for name, x in (inputs | results).items() if name in call.op.saves}
     moving = {name: x for name, x in inputs.items() if primals[name].perturbed}
     return results, (saved, _Wanted(phases.slots_of(moving)), dict.fromkeys(inputs))
@@ -111,30 +117,20 @@ def _share(cotangent: Array, named: NamedAxes) -> Array:
 _with_backward.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _differentiable(call: Call, outputs: tuple[Slot, ...], inputs: Values) -> Values:
-    return _with_backward(call, outputs, inputs)
+@differentiates_forward
+def _tangent_rule(
+    call: Call, outputs: tuple[Slot, ...], inputs: Values, tangents: Values
+) -> tuple[Values, Values]:
+    """A `custom_vjp` alone has no forward mode, so transpose its backward.
 
-
-def _tangent_rule(call: Call, outputs: tuple[Slot, ...], primals: Any, tangents: Any) -> Any:
-    """A `custom_vjp` alone has no forward mode, so transpose its backward."""
-    (inputs,) = primals
-    # Leaving out zero tangents keeps them out of the residuals, and their gradients uncomputed.
-    moving = {
-        name: tangent
-        for name, tangent in tangents[0].items()
-        if not isinstance(tangent, SymbolicZero) and phases.is_float(inputs[name].dtype)
-    }
+    This is the primitive's own rule. JAX 0.10 drops a `custom_jvp` when it splits a `scan`.
+    """
 
     def of_moving(values: Values) -> tuple[Values, Values]:
         results = _with_backward(call, outputs, inputs | values)
         return {name: x for name, x in results.items() if name not in call.op.constants}, results
 
-    smooth, pull, results = jax.vjp(
-        of_moving, {name: inputs[name] for name in moving}, has_aux=True
-    )
-    zeros = {name: zero_from_primal(x, symbolic_zeros=True) for name, x in results.items()}
-    return results, zeros | (jax.linear_transpose(pull, smooth)((moving,))[0] if moving else {})
-
-
-_differentiable.defjvp(_tangent_rule, symbolic_zeros=True)
+    # Leaving out the other inputs keeps their gradients uncomputed.
+    moving = {name: inputs[name] for name in tangents}
+    smooth, pull, results = jax.vjp(of_moving, moving, has_aux=True)
+    return results, jax.linear_transpose(pull, smooth)((tangents,))[0]

@@ -1,6 +1,7 @@
 """Runs an op on each device's own shard, wherever the sharding is known while tracing."""
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -10,8 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jnorm._core.op import Values
-from jnorm._kernels.row import NamedAxes, Shape
+from jnorm._core.op import Call, Slot, Values
+from jnorm._kernels.row import ArrayRow, NamedAxes, Shape, summed_axes
 
 MeshAxes = tuple[Hashable, ...]
 _hint = jax.make_user_context()  # Part of jit's cache key, unlike a plain context variable.
@@ -76,16 +77,30 @@ def mesh_axes(named: NamedAxes) -> frozenset:
     return frozenset(named.names) & frozenset(jax.sharding.get_abstract_mesh().manual_axes)
 
 
-def known_sharding(arrays: Sequence[Array]) -> tuple[Any, list[MeshAxes], frozenset]:
-    """The mesh, how the first array is split, and the mesh axes for which that is known."""
-    mesh, lead, hint = mesh_of(arrays), arrays[0], _hint.value
-    split = axes_of(jax.typeof(lead).sharding.spec, lead.ndim)
+def explicit_split(avals: Sequence[Any]) -> list[MeshAxes]:
+    """How an array is split if it is as sharded as any of these, which have its rank."""
+    splits = [axes_of(aval.sharding.spec, aval.ndim) for aval in avals]
+    merged: list[MeshAxes] = []
+    for entries in zip(*splits, strict=True):
+        unused = (entry for entry in entries if entry and not set(entry) & set(all_axes(merged)))
+        merged.append(next(unused, ()))
+    return merged
+
+
+def all_axes(split: Sequence[MeshAxes]) -> MeshAxes:
+    return tuple(name for entry in split for name in entry)
+
+
+def known_sharding(mesh: Any, alike: Sequence[Array]) -> tuple[Any, list[MeshAxes], bool]:
+    """The mesh, how arrays of one shape are split, and whether the hint covers the Auto axes."""
+    lead, hint = alike[0], _hint.value
+    split = explicit_split([jax.typeof(x) for x in alike])
     if isinstance(hint, NamedSharding):
         mesh, hint = hint.mesh if mesh.empty else mesh, hint.spec
     if hint is None or not mesh.auto_axes or len(hint) > lead.ndim:
-        return mesh, split, frozenset(mesh.explicit_axes)
+        return mesh, split, False
     hinted = axes_of(hint, lead.ndim)
-    if unknown := [name for entry in hinted for name in entry if name not in mesh.axis_names]:
+    if unknown := [name for name in all_axes(hinted) if name not in mesh.axis_names]:
         raise ValueError(
             f"activation_sharding: {hint} names {unknown[0]!r}, but the mesh has the axes "
             f"{mesh.axis_names}."
@@ -94,16 +109,26 @@ def known_sharding(arrays: Sequence[Array]) -> tuple[Any, list[MeshAxes], frozen
         own + tuple(name for name in entry if name in mesh.auto_axes)
         for own, entry in zip(split, hinted, strict=True)
     ]
-    shards = [math.prod(mesh.shape[name] for name in entry) for entry in hinted]
-    if any(n % count != 0 for n, count in zip(lead.shape, shards, strict=True)):
-        return mesh, split, frozenset(mesh.explicit_axes)
-    return mesh, hinted, frozenset(mesh.explicit_axes + mesh.auto_axes)
+    fits = all(n % shards(mesh, entry) == 0 for n, entry in zip(lead.shape, hinted, strict=True))
+    return mesh, hinted if fits else split, fits
+
+
+def shards(mesh: Any, names: MeshAxes) -> int:
+    return math.prod(mesh.shape[name] for name in names)
 
 
 def shard_map(
-    fn: Callable[..., Any], mesh: Any, manual: frozenset, arrays: Any, specs: Any, out_specs: Any
+    fn: Callable[..., Any],
+    mesh: Any,
+    manual: MeshAxes,
+    arrays: Any,
+    specs: Any,
+    out_specs: Any,
+    **options: Any,
 ) -> Any:
-    """`jax.shard_map`, after moving any array whose explicit sharding is not the one in `specs`."""
+    """`jax.shard_map` over `manual`, if any, after moving explicitly sharded arrays to `specs`."""
+    if mesh.empty:
+        return fn(arrays)
 
     def move(array: Array, spec: PartitionSpec) -> Array:
         wanted = [
@@ -114,8 +139,11 @@ def shard_map(
             return array
         return jax.reshard(array, NamedSharding(mesh, spec_of(wanted)))
 
-    mapped = jax.shard_map(fn, mesh=mesh, in_specs=(specs,), out_specs=out_specs, axis_names=manual)
-    return mapped(jax.tree.map(move, arrays, specs))
+    if manual:
+        fn = jax.shard_map(
+            fn, mesh=mesh, in_specs=(specs,), out_specs=out_specs, axis_names=set(manual), **options
+        )
+    return fn(jax.tree.map(move, arrays, specs))
 
 
 def on_each_shard(
@@ -132,16 +160,15 @@ def on_each_shard(
     given = {name: x for name, x in inputs.items() if x is not None}
     lead = next(iter(given.values()))
     arrays = {name: jnp.expand_dims(x, range(lead.ndim - x.ndim)) for name, x in given.items()}
-    mesh, split, manual = known_sharding(list(arrays.values()))
-    if not manual:
-        elements, per_row = fn(arrays, named)
-        return elements | per_row
-    across = named.names + tuple(name for axis in axes for name in split[axis])
+    whole = [x for x in arrays.values() if x.shape == lead.shape]
+    mesh, split, is_hinted = known_sharding(mesh_of(list(arrays.values())), whole)
+    manual = all_axes(split) + (mesh.auto_axes if is_hinted else ())
+    across = named.names + all_axes([split[axis] for axis in axes])
     elements, per_row = shard_map(
         lambda local: fn(local, NamedAxes(across, named.groups)),
         mesh,
         manual,
-        {name: x if x.shape == lead.shape else widen(x) for name, x in arrays.items()},
+        {name: widen(x) if manual and x.shape != lead.shape else x for name, x in arrays.items()},
         {name: spec_for(x.shape, lead.shape, split) for name, x in arrays.items()},
         (
             spec_of(split),
@@ -155,3 +182,36 @@ def widen(parameter: Array) -> Array:
     """Makes the devices add up a half-precision parameter's gradient in float32."""
     is_narrow = jnp.issubdtype(parameter.dtype, jnp.floating) and parameter.dtype.itemsize < 4
     return parameter.astype(jnp.float32) if is_narrow else parameter
+
+
+def over_remaining_axes(
+    fn: Callable[[Call, Sequence[Slot], Any], list[Array]],
+    call: Call,
+    results: Sequence[Slot],
+    operands: Any,
+) -> list[Array]:
+    """`fn` on each shard along the Explicit axes that tracing could not see: idle or under vmap."""
+    leaves, row = jax.tree.leaves(operands), call.row
+    mesh, split = mesh_of(leaves), explicit_split([jax.typeof(x) for x in leaves])
+
+    def local(shape: Shape) -> Shape:
+        return tuple(
+            max(1, n // shards(mesh, entry)) for n, entry in zip(shape, split, strict=True)
+        )
+
+    def on_shard(arrays: Any) -> list[Array]:
+        names = row.named.names + all_axes([split[axis] for axis in row.axes])
+        own = ArrayRow(local(row.shape), row.axes, NamedAxes(names, row.named.groups))
+        slots = [slot._replace(shape=local(slot.shape)) for slot in results]
+        outputs = fn(dataclasses.replace(call, row=own), slots, arrays)
+        summed = [() if slot.is_per_row else summed_axes(row.shape, slot.shape) for slot in results]
+        return [
+            NamedAxes(all_axes([split[axis] for axis in axes])).join(jax.lax.psum, output)
+            for output, axes in zip(outputs, summed, strict=True)
+        ]
+
+    specs = jax.tree.map(lambda x: spec_for(x.shape, row.shape, split), operands)
+    out_specs = [spec_for(slot.shape, row.shape, split) for slot in results]
+    return shard_map(
+        on_shard, mesh, mesh.explicit_axes, operands, specs, out_specs, check_vma=False
+    )

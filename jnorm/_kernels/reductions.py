@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, Protocol
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -64,19 +63,12 @@ MAX = _simple("max", -np.inf, jnp.maximum)
 MIN = _simple("min", np.inf, jnp.minimum)
 
 
-@jax.custom_jvp
 def below_peak(x: Array, peak: Array) -> Array:
     """`x - peak`, but exactly 0 at the peak, even an infinite one.
 
     The comparison also guards against XLA recomputing `x` with other rounding than the peak saw.
     """
     return jnp.where(x >= peak, 0, x - peak)
-
-
-@below_peak.defjvp
-def _below_peak_jvp(primals: State, tangents: State) -> tuple[Array, Array]:
-    # The `where` only repairs the value: it must not flatten the slope at the peak.
-    return below_peak(*primals), tangents[0] - tangents[1]
 
 
 def _merge_peaks(a: State, b: State) -> State:

@@ -35,6 +35,13 @@ class Row(abc.ABC):
     def round_to(self, value: Array, dtype: DTypeLike) -> Array:
         """Rounds to the precision of `dtype` and keeps the type. For forward passes only."""
 
+    def zero_with_slope(self, value: Array) -> Array:
+        """0, with the derivative of `value`: for a `where` that must not bend a second derivative.
+
+        A kernel is never differentiated, so there it is a plain 0.
+        """
+        return jnp.zeros_like(value)
+
     def sum(self, value: Array) -> Array:
         return self.reduce(SUM, value)[0]
 
@@ -109,6 +116,11 @@ class ArrayRow(Row):
         last = self.axes[-1]
         shape = tuple(n if axis == last else 1 for axis, n in enumerate(self.shape))
         return lax.broadcasted_iota(np.int32, shape, last)
+
+    def zero_with_slope(self, value: Array) -> Array:
+        # Not a custom_jvp, which JAX 0.10 drops when it splits a scan.
+        finite = jnp.where(jnp.isfinite(value), value, 0)
+        return finite - lax.stop_gradient(finite)
 
     def round_to(self, value: Array, dtype: DTypeLike) -> Array:
         # XLA may drop a pair of casts, but never a reduce_precision.

@@ -13,6 +13,7 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from jnorm._core import phases, sharding
 from jnorm._core.op import Values
+from jnorm._core.rule import promoted
 from jnorm._ops.token_losses import Loss
 
 # Every chunk reads and writes the kernel's whole gradient, so chunks should not be thin.
@@ -23,10 +24,10 @@ _BY_TOKEN = "hidden", "labels", "weights"
 
 @dataclasses.dataclass(frozen=True)
 class ChunkedLoss:
-    """Inside the loop, a chunk's arrays are [lanes, tokens, features or classes or 1].
+    """Inside the loop, a chunk's arrays are [*lanes, tokens, features or classes or 1].
 
-    There is one lane, except under an Auto mesh. There the lanes are whole shards or parts of
-    them, however XLA shards the tokens, so every device has its own share of every chunk.
+    There are lanes only under an Auto mesh. They are whole shards or parts of them, however XLA
+    shards the tokens, so every device has its own share of every chunk.
     """
 
     loss: Loss
@@ -42,15 +43,16 @@ class ChunkedLoss:
         weights = arrays.get("weights", jnp.ones((), loss.dtype))
         tokens = {"hidden": hidden, "labels": arrays["labels"]}
         tokens["weights"] = jnp.broadcast_to(weights, (*hidden.shape[:-1], 1))
-        shared = {name: x for name, x in arrays.items() if name not in _BY_TOKEN}
-        shared |= {
-            name: x.reshape(1, 1, x.shape[-1]) for name, x in shared.items() if name != "kernel"
-        }
         chunks = self._chunking(arrays)
+        axis = len(chunks.lane_shape) + 1
+        shared = {
+            name: x if name == "kernel" else x.reshape((1,) * axis + x.shape[-1:])
+            for name, x in _by_token_and_shared(arrays)[1].items()
+        }
         looped = self._with_common_axes(
             {name: chunks.split(x) for name, x in tokens.items()} | shared
         )
-        inner = dataclasses.replace(self, loss=dataclasses.replace(loss, axis=2))
+        inner = dataclasses.replace(self, loss=dataclasses.replace(loss, axis=axis))
         # Only with shard_map's varying axes is each device's gradient that of one shared loss.
         can_fuse = set(loss.named.names) <= phases.varying_axes([looped["kernel"]])
         if loss.reduction != "none" and can_fuse:
@@ -68,7 +70,7 @@ class ChunkedLoss:
         classes = arrays["kernel"].shape[not self.transposed]
         if not all(isinstance(n, int) for n in (*shape, classes)):  # Symbolic, under jax.export.
             return _Chunking(shape, (1,) * len(shape), self.chunk_size or _FEWEST_TOKENS)
-        devices = math.prod(mesh.shape[name] for name in mesh.auto_axes)
+        devices = sharding.shards(mesh, mesh.auto_axes)
         lanes = tuple(math.gcd(n, devices) for n in shape)
         in_lane, own = math.prod(shape) // math.prod(lanes), math.prod(shape) // devices
         size = self.chunk_size or max(
@@ -92,7 +94,7 @@ class ChunkedLoss:
         return "cf" if self.transposed else "fc"
 
     def _product(self, formula: str, a: Array, b: Array, dtype: Any = None) -> Array:
-        common = jnp.promote_types(a.dtype, b.dtype)
+        common = promoted(a.dtype, b.dtype)
         return jnp.einsum(
             formula,
             a.astype(common),
@@ -102,10 +104,10 @@ class ChunkedLoss:
         )
 
     def _logits(self, chunk: Values) -> Array:
-        logits = self._product(f"ltf,{self._kernel_axes}->ltc", chunk["hidden"], chunk["kernel"])
+        logits = self._product(f"...f,{self._kernel_axes}->...c", chunk["hidden"], chunk["kernel"])
         if "bias" not in chunk:
             return logits
-        common = jnp.promote_types(logits.dtype, chunk["bias"].dtype)
+        common = promoted(logits.dtype, chunk["bias"].dtype)
         return logits.astype(common) + chunk["bias"].astype(common)
 
     def _losses(self, logits: Array, chunk: Values) -> Values:
@@ -141,17 +143,15 @@ class ChunkedLoss:
                 self._logits(chunk), {name: chunk[name] for name in options}
             )
             if "bias" in wanted:
-                gradients["bias"] = dlogits.sum((0, 1), dtype, keepdims=True)
-            dlogits = dlogits.astype(
-                jnp.promote_types(chunk["hidden"].dtype, chunk["kernel"].dtype)
-            )
+                gradients["bias"] = dlogits.sum(range(self.loss.axis), dtype, keepdims=True)
+            dlogits = dlogits.astype(promoted(chunk["hidden"].dtype, chunk["kernel"].dtype))
             if "hidden" in wanted:
                 gradients["hidden"] = self._product(
-                    f"ltc,{axes}->ltf", dlogits, chunk["kernel"], dtype
+                    f"...c,{axes}->...f", dlogits, chunk["kernel"], dtype
                 )
             if "kernel" in wanted:
                 gradients["kernel"] = self._product(
-                    f"ltf,ltc->{axes}", chunk["hidden"], dlogits, dtype
+                    f"...f,...c->{axes}", chunk["hidden"], dlogits, dtype
                 )
             by_token, others = _by_token_and_shared(gradients)
             return {name: sums[name] + x for name, x in others.items()}, (outputs, by_token)
@@ -211,11 +211,15 @@ _summed.defjvp(_summed_jvp, symbolic_zeros=True)
 
 @dataclasses.dataclass(frozen=True)
 class _Chunking:
-    """Between [*shape, last] and [chunks, all lanes, size, last]. Axis i gives `lanes[i]` lanes."""
+    """Between [*shape, last] and [chunks, *lane_shape, size, last]. Axis i has `lanes[i]`."""
 
     shape: tuple[int, ...]
     lanes: tuple[int, ...]
     size: int
+
+    @property
+    def lane_shape(self) -> list[int]:
+        return [count for count in self.lanes if count > 1]
 
     @property
     def _in_lane(self) -> list[int]:
@@ -229,17 +233,21 @@ class _Chunking:
     def split(self, x: Array) -> Array:
         """Pads with zeros, and so with tokens of weight 0."""
         pairs = [n for pair in zip(self.lanes, self._in_lane, strict=True) for n in pair]
-        lanes, tokens, last = math.prod(self.lanes), math.prod(self._in_lane), x.shape[-1]
-        x = x.reshape(*pairs, last).transpose(self._lanes_first).reshape(lanes, tokens, last)
+        lanes, tokens, last = self.lane_shape, math.prod(self._in_lane), x.shape[-1]
+        x = x.reshape(*pairs, last).transpose(self._lanes_first).reshape(*lanes, tokens, last)
         count = (tokens + self.size - 1) // self.size
-        return _resized(x, count * self.size).reshape(lanes, count, self.size, last).swapaxes(0, 1)
+        x = _resized(x, count * self.size).reshape(*lanes, count, self.size, last)
+        return jnp.moveaxis(x, -3, 0)
 
     def join(self, x: Array) -> Array:
-        count, lanes, size, last = x.shape
-        x = _resized(x.swapaxes(0, 1).reshape(lanes, count * size, last), math.prod(self._in_lane))
-        x = x.reshape(*self.lanes, *self._in_lane, last)
+        count, *lanes, size, last = x.shape
+        x = jnp.moveaxis(x, 0, -3).reshape(*lanes, count * size, last)
+        x = _resized(x, math.prod(self._in_lane)).reshape(*self.lanes, *self._in_lane, last)
         return x.transpose(np.argsort(self._lanes_first).tolist()).reshape(*self.shape, last)
 
 
 def _resized(x: Array, tokens: int) -> Array:
-    return lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), (0, tokens - x.shape[1], 0), (0, 0, 0)])
+    none = (0, 0, 0)
+    return lax.pad(
+        x, jnp.zeros((), x.dtype), [*[none] * (x.ndim - 2), (0, tokens - x.shape[-2], 0), none]
+    )

@@ -1,6 +1,5 @@
 """Normalises groups of channels, by viewing the channel axis as two."""
 
-import math
 from typing import Any
 
 import jax
@@ -52,6 +51,6 @@ def _grouped_sharding(array: Array, channel: int, groups: int) -> jax.NamedShard
     if not own.mesh.explicit_axes:
         return None
     split = sharding.axes_of(own.spec, array.ndim)
-    shards = math.prod(own.mesh.shape[name] for name in split[channel])
+    shards = sharding.shards(own.mesh, split[channel])
     split[channel : channel + 1] = [split[channel] if groups % shards == 0 else (), ()]
     return jax.NamedSharding(own.mesh, sharding.spec_of(split))

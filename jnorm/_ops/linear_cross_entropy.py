@@ -153,13 +153,10 @@ def _linear_cross_entropy(
 
 def _on_each_shard(chunked: ChunkedLoss, arrays: Values, shape: tuple[int, ...]) -> Values:
     """Gives each device its own tokens and its own classes, where their sharding is known."""
-    mesh, split, manual = sharding.known_sharding(list(arrays.values()))
+    mesh = sharding.mesh_of(list(arrays.values()))
+    mesh, split, _ = sharding.known_sharding(mesh, [arrays["hidden"]])
     tokens = split[:-1]
-    token_axes = tuple(name for entry in tokens for name in entry)
-    # A hint says nothing of the kernel, so the mesh axes that it leaves out stay with XLA.
-    manual = frozenset(name for name in manual if name in token_axes or name in mesh.explicit_axes)
-    if not manual:
-        return chunked.run(arrays)
+    token_axes = sharding.all_axes(tokens)
     own = sharding.axes_of(jax.typeof(arrays["kernel"]).sharding.spec, 2)[not chunked.transposed]
     classes = tuple(name for name in own if name not in token_axes)
     named = NamedAxes(chunked.loss.named.names + classes)
@@ -183,5 +180,7 @@ def _on_each_shard(chunked: ChunkedLoss, arrays: Values, shape: tuple[int, ...])
             return jnp.zeros(()), outputs
         return NamedAxes(token_axes).join(lax.psum, outputs.pop("loss")), outputs
 
+    # A hint says nothing of the kernel, so the Auto axes that it leaves out stay with XLA.
+    manual = token_axes + classes
     total, outputs = sharding.shard_map(on_shard, mesh, manual, arrays, specs, (jax.P(), by_token))
     return {"loss": total} | outputs

@@ -12,8 +12,7 @@ from jnorm._core import sharding
 from jnorm._core.checks import ArrayInput, Axis, AxisName, Checks
 from jnorm._core.entry import jitted
 from jnorm._core.op import Implementation, RowOp, Values
-from jnorm._core.rule import apply, working_dtype
-from jnorm._kernels.reductions import below_peak
+from jnorm._core.rule import apply, promoted, working_dtype
 from jnorm._kernels.row import ArrayRow, NamedAxes, Row
 from jnorm._ops.masks import keep
 from jnorm._ops.mean import inexact
@@ -95,7 +94,7 @@ def logsumexp(
         )
         raise check.error(f"the shapes must broadcast together, but they are {shapes}.") from None
     axes = tuple(sorted(check.axes("axis", axis, shape)))
-    own = inexact(jnp.result_type(*(x for name, x in given.items() if name != "mask")))
+    own = inexact(promoted(*(x for name, x in given.items() if name != "mask")))
     given |= {name: x.astype(own) for name, x in given.items() if name != "mask"}
     given["a"] = jnp.broadcast_to(given["a"], shape)
 
@@ -143,7 +142,7 @@ class LogSumExp(RowOp):
         rest: Array,
         mask: Array | None = None,
     ) -> Values:
-        exps = jnp.exp(shifted(keep(mask, a, -np.inf), peak))
+        exps = jnp.exp(shifted(row, keep(mask, a, -np.inf), peak))
         da = exps * (cotangents.get("value", 0) / (1 + rest))
         return {"a": keep(mask, with_rest_cotangent(da, exps, cotangents))}
 
@@ -162,7 +161,7 @@ class WeightedLogSumExp(RowOp):
         a, b = keep(mask, a, -np.inf), keep(mask, b)
         peak = row.max(jnp.where(b == 0, -np.inf, a + jnp.log(abs(b))))
         peak = jnp.where(peak == -np.inf, 0, peak)
-        terms = _terms(_gap(a, peak), b)
+        terms = _terms(_gap(row, a, peak), b)
         top, others = (
             row.sum(jnp.where(a == peak, terms, 0)),
             row.sum(jnp.where(a == peak, 0, terms)),
@@ -181,15 +180,15 @@ class WeightedLogSumExp(RowOp):
         total: Array,
         mask: Array | None = None,
     ) -> Values:
-        gap, b = _gap(keep(mask, a, -np.inf), peak), keep(mask, b)
+        gap, b = _gap(row, keep(mask, a, -np.inf), peak), keep(mask, b)
         share = jnp.where(total == 0, 0, 1 / jnp.where(total == 0, 1, total))
         dtotal = cotangents.get("value", 0) * share + cotangents.get("total", 0)
         db = jnp.exp(jnp.where(total == 0, jnp.minimum(gap, 0), gap)) * dtotal
         return {"a": keep(mask, _terms(gap, b) * dtotal), "b": keep(mask, db)}
 
 
-def _gap(a: Array, peak: Array) -> Array:
-    return jnp.where(a == peak, below_peak(a, peak), a - peak)
+def _gap(row: Row, a: Array, peak: Array) -> Array:
+    return jnp.where(a == peak, row.zero_with_slope(a), a - peak)
 
 
 def _terms(gap: Array, b: Array) -> Array:

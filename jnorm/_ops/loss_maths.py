@@ -47,7 +47,7 @@ class CrossEntropy(RowOp):
         outputs = {"peak": peak, "rest": rest}
         if label is not None:
             chosen = row.sum(jnp.where(row.index() == label, x, 0))
-            outputs["picked"] = log_total - shifted(chosen, peak)
+            outputs["picked"] = log_total - shifted(row, chosen, peak)
         if targets is not None:
             _, mass, shortfall = row.reduce(SHORTFALL, x, targets)
             spread = jnp.where(empty & (mass != 0), np.inf, shortfall + mass * log_total)
@@ -81,7 +81,7 @@ class CrossEntropy(RowOp):
         mass: Array | None = None,
     ) -> Values:
         x = self._capped(keep(has_gradient, logits))
-        gap, share = shifted(x, peak), 1 / (1 + rest)
+        gap, share = shifted(row, x, peak), 1 / (1 + rest)
         exps, gradients = jnp.exp(gap), {}
         dx = exps * (cotangents.get("logsumexp", 0) * share + cotangents.get("rest", 0))
         if "picked" in cotangents:

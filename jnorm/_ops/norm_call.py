@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 
 from jnorm._core.checks import ArrayInput, Axis, AxisName, Checks, Number, fits
 from jnorm._core.op import Implementation, Values
-from jnorm._core.rule import apply, working_dtype
+from jnorm._core.rule import apply, promoted, working_dtype
 from jnorm._kernels.row import Shape
 from jnorm._ops.norm_maths import Norm
 
@@ -147,7 +147,7 @@ def norm_over_axes(
             name, check.real(name, options.pop(name)), "x", x.shape
         )
     if "residual_dtype" in options:
-        with_both = jnp.promote_types(x.dtype, options["addend"].dtype)
+        with_both = promoted(x.dtype, options["addend"].dtype)
         total = check.float_dtype("residual_dtype", options.pop("residual_dtype"), with_both)
         options["total_dtype"] = total.name
     if "alpha" in options and options["alpha"] is None:

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jnorm._core.op import Values
-from jnorm._kernels.reductions import PEAK_AND_REST, below_peak
+from jnorm._kernels.reductions import PEAK_AND_REST
 from jnorm._kernels.row import Row
 
 
@@ -23,9 +23,10 @@ def is_empty(peak: Array, rest: Array) -> Array:
     return (peak == -np.inf) & ~jnp.isnan(rest)
 
 
-def shifted(x: Array, peak: Array) -> Array:
-    """`x - peak`, which is -inf all along an empty row."""
-    return below_peak(x, jnp.where(peak == -np.inf, 0, peak))
+def shifted(row: Row, x: Array, peak: Array) -> Array:
+    """`x - peak`: exactly 0 at the peak, even an infinite one, and -inf all along an empty row."""
+    peak = jnp.where(peak == -np.inf, 0, peak)
+    return jnp.where(x >= peak, row.zero_with_slope(x), x - peak)
 
 
 def with_rest_cotangent(dx: Array, exps: Array, cotangents: Values) -> Array:

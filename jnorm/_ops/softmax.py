@@ -89,7 +89,7 @@ class Softmax(RowOp):
     def forward(self, row: Row, x: Array, mask: Array | None = None) -> tuple[Values, Values]:
         x = keep(mask, x, -np.inf)
         peak, rest = peak_and_rest(row, x)
-        y = self._value(shifted(x, peak), rest, mask)
+        y = self._value(shifted(row, x, peak), rest, mask)
         return {"y": y.astype(self.dtype)}, {"peak": peak, "rest": rest}
 
     def backward(
@@ -101,7 +101,7 @@ class Softmax(RowOp):
         rest: Array,
         mask: Array | None = None,
     ) -> Values:
-        gap = shifted(keep(mask, x, -np.inf), peak)
+        gap = shifted(row, keep(mask, x, -np.inf), peak)
         dy = keep(mask, cotangents.get("y", jnp.zeros_like(x)))
         dx = self._gradient(row, dy, gap, peak, rest)
         return {"x": keep(mask, with_rest_cotangent(dx, jnp.exp(gap), cotangents))}
