@@ -36,8 +36,13 @@ def rms_norm(x: Array, scale: Array, layers: ModuleType = nn) -> Array:
     return _apply(layers.RMSNorm(dtype=x.dtype), x, scale=scale)
 
 
-def deep_norm(x: Array, gx: Array, scale: Array, bias: Array, alpha: float) -> Array:
-    return layer_norm(alpha * x + gx, scale, bias)
+def deep_norm(
+    x: Array, gx: Array, scale: Array, bias: Array, alpha: float, layers: ModuleType = nn
+) -> Array:
+    if layers is nn:  # Flax has no such layer.
+        return layer_norm(alpha * x + gx, scale, bias)
+    layer = layers.DeepNorm(alpha=alpha, dtype=x.dtype)
+    return layer.apply({"params": {"scale": scale, "bias": bias}}, x, gx)
 
 
 def add_layer_norm(x: Array, residual: Array, scale: Array, bias: Array) -> tuple[Array, Array]:

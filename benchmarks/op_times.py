@@ -1,6 +1,7 @@
 """Checks the values of one case's contestants, then times them beside the copy floor."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -69,8 +70,9 @@ def _race_phase(
             facts[name] |= steps.memory(jitted[name], *args)
     del expected
 
-    # A matrix product is bound by arithmetic, so a copy says nothing about it.
-    if "copy" in run.contestants and case.op != "linear_cross_entropy":
+    # A copy says nothing about a matrix product, and a tiny one times only the dispatch.
+    is_bound_by_memory = case.op != "linear_cross_entropy" and math.prod(case.shape) >= 2**18
+    if "copy" in run.contestants and is_bound_by_memory:
         outputs = jax.eval_shape(functions["jnorm"], **args[0])
         largest = max(jax.tree.leaves((args, outputs)), key=count_bytes)
         source = jnp.ones(largest.shape, largest.dtype)

@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from benchmarks import costs, op_times, suites
+from benchmarks import costs, op_times, suites, training
 from benchmarks.case import BOTH, Case
 from benchmarks.run import Row, Run
 
@@ -29,9 +29,10 @@ def jobs(mode: str, seed: int) -> list[Job]:
     full, gpu = mode == "full", jax.default_backend() == "gpu"
     if mode == "random":
         return [op_job(case) for case in suites.random_ops(np.random.default_rng(seed), gpu)]
-    sections = {
+    sections: dict[str, tuple[Any, Sequence[Any]]] = {
         "interfaces": (op_times.measure, suites.interfaces(full)),
         "scaling": (_scaling, suites.scaling(full)),
+        "training": (training.measure, training.cases(full, gpu)),
         "memory": (costs.memory, suites.MEMORY),
         "compile": (costs.compilation, suites.compilation(full)),
     }

@@ -93,6 +93,7 @@ _INTERFACES = [
 ]
 _MORE_INTERFACES = [
     Case("rms_norm", (4096, 1024), BF16, interface="linen"),
+    Case("deep_norm", (4096, 1024), F32, interface="linen"),
     Case("group_norm", (4, 64, 64, 256), F32, interface="linen"),
     Case("instance_norm", (16, 64, 64, 64), F32, interface="linen"),
     Case("batch_norm", (32, 32, 32, 128), F32, interface="linen"),
