@@ -217,9 +217,18 @@ class Vectors:
     def _narrow_to_half(self, value: Value, dtype: np.dtype) -> Value:
         build, lanes = self.builder, value.type.count
         halves = ir.VectorType(I16, lanes)
-        if dtype == np.float16 or (self.machine.converts_bfloat16 and lanes >= 8):
-            element = ir.HalfType() if dtype == np.float16 else _BFloat()
-            return build.bitcast(build.fptrunc(value, ir.VectorType(element, lanes)), halves)
+        if dtype == np.float16:
+            return build.bitcast(build.fptrunc(value, ir.VectorType(ir.HalfType(), lanes)), halves)
+        if self.machine.converts_bfloat16 and lanes in (8, 16, 32):
+            # By name, because LLVM aborts on an fptrunc whose upper lanes a ragged end leaves out.
+            name, parts = f"cvtneps2bf16.{32 * lanes}", [value]
+            if lanes == 32:
+                name = "cvtne2ps2bf16.512"
+                parts = [self.pick(value, range(first, first + 16)) for first in (16, 0)]
+            kind = ir.VectorType(_BFloat(), lanes)
+            return build.bitcast(
+                build.external(f"llvm.x86.avx512bf16.{name}", kind, *parts), halves
+            )
         bits, sixteen = build.bitcast(value, ir.VectorType(I32, lanes)), filled(I32, 16, lanes)
         odd = build.and_(build.lshr(bits, sixteen), filled(I32, 1, lanes))
         nearest = build.lshr(build.add(build.add(bits, filled(I32, 0x7FFF, lanes)), odd), sixteen)
