@@ -37,7 +37,9 @@ def jax_functions(case: Case) -> dict[str, Function]:
         if case.op.startswith("add_"):
             norm = getattr(jnorm, case.op.removeprefix("add_"))
             functions["jnorm-unfused"] = functools.partial(_add_then, norm)
-    bound = {name: functools.partial(fn, **case.keywords) for name, fn in functions.items()}
+    bound: dict[str, Function] = {
+        name: functools.partial(fn, **case.keywords) for name, fn in functions.items()
+    }
     return {name: _mapped(fn) for name, fn in bound.items()} if case.interface == "vmap" else bound
 
 
@@ -71,8 +73,12 @@ def _ascend_deep_norm(x: Array, gx: Array, scale: Array, bias: Array, alpha: flo
         mean, rstd, y = ascend.npu_deep_norm(x, gx, beta, gamma, alpha)
         return y, (x, gx, gamma, mean, rstd)
 
+    def backward(saved: Any, dy: Array) -> tuple[Array, ...]:
+        x, gx, gamma, mean, rstd = saved
+        return ascend.npu_deep_norm_backward(dy, x, gx, gamma, mean, rstd, alpha)
+
     norm = jax.custom_vjp(lambda *arrays: forward(*arrays)[0])
-    norm.defvjp(forward, lambda saved, dy: ascend.npu_deep_norm_backward(dy, *saved, alpha))
+    norm.defvjp(forward, backward)
     return norm(x, gx, bias, scale)
 
 

@@ -15,7 +15,9 @@ from benchmarks.run import Row, Run
 from benchmarks.timing import Contestant, race
 
 _TOLERANCES = {"float32": 1e-3, "uint8": 1e-5, "float16": 1e-2, "bfloat16": 5e-2}
-_copy = jax.jit(jnp.copy)
+# A GPU's float32 matrix products keep ten bits.
+MATMUL_TOLERANCE = 1e-2
+_copy = jax.jit(lambda arrays: [array.copy() for array in arrays])
 
 
 class WrongValues(Exception):
@@ -41,7 +43,8 @@ def measure(run: Run, case: Case) -> Iterator[Row]:
     for phase in (phase for phase in case.phases if phase in run.phases):
         draw = jax.tree.map(lambda like: jnp.asarray(normal(rng, like)), outputs)
         args = operands, draw if phase == BOTH else None
-        row = case.describe() | {"phase": phase} | _race_phase(run, case, phase, functions, args)
+        row: Row = {**case.describe(), "phase": phase}
+        row |= _race_phase(run, case, phase, functions, args)
         if "copy" in row["results"]:
             row["floor_bytes"], copy = floor_bytes(case, phase, outputs), row["results"]["copy"]
             row["floor_seconds"] = row["floor_bytes"] * copy["seconds"] / copy["moved_bytes"]
@@ -63,23 +66,29 @@ def _race_phase(
         entries[name], values[name] = entry, as_numpy
 
     facts: dict[str, dict[str, Any]] = {}
+    has_matmul = case.op == "linear_cross_entropy"
+    tolerance = max(_TOLERANCES[case.dtype], MATMUL_TOLERANCE if has_matmul else 0)
     for name, compute in values.items():
         facts[name] = {"error": steps.largest_error(compute(), expected)}
-        check(run, f"{case.name}, {phase}", name, facts[name]["error"], _TOLERANCES[case.dtype])
+        check(run, f"{case.name}, {phase}", name, facts[name]["error"], tolerance)
         if name in jitted:
             facts[name] |= steps.memory(jitted[name], *args)
     del expected
 
     # A copy says nothing about a matrix product, and a tiny one times only the dispatch.
-    is_bound_by_memory = case.op != "linear_cross_entropy" and math.prod(case.shape) >= 2**18
-    if "copy" in run.contestants and is_bound_by_memory:
-        outputs = jax.eval_shape(functions["jnorm"], **args[0])
-        largest = max(jax.tree.leaves((args, outputs)), key=count_bytes)
-        source = jnp.ones(largest.shape, largest.dtype)
-        entries["copy"] = Contestant(functools.partial(_copy, source))
-        facts["copy"] = {"moved_bytes": 2 * source.nbytes}
+    if "copy" in run.contestants and not has_matmul and math.prod(case.shape) >= 2**18:
+        sources = _arrays_to_copy((args, jax.eval_shape(jitted["jnorm"], *args)))
+        entries["copy"] = Contestant(functools.partial(_copy, sources))
+        facts["copy"] = {"moved_bytes": 2 * count_bytes(sources)}
     results = {name: timed | facts[name] for name, timed in race(entries, run.rounds).items()}
     return {"results": results, "implementations": steps.implementations(jitted["jnorm"], *args)}
+
+
+def _arrays_to_copy(inputs_and_outputs: Any) -> list[jax.Array]:
+    """Arrays whose copy takes as much cache as the step, in allocations of the same size."""
+    largest = max(jax.tree.leaves(inputs_and_outputs), key=count_bytes)
+    count = max(1, round(count_bytes(inputs_and_outputs) / (2 * count_bytes(largest))))
+    return [jnp.ones(largest.shape, largest.dtype) for _ in range(count)]
 
 
 def _widened(array: jax.Array) -> jax.Array:
@@ -119,4 +128,4 @@ def _torch_entries(
             functions["liger"] = ops[case.op]
     for name, function in run.chosen(functions).items():
         entry = torch_steps.contestant(functools.partial(function, **case.keywords), phase, *args)
-        yield name, entry, lambda entry=entry: torch_steps.to_numpy(entry.call())
+        yield name, entry, functools.partial(torch_steps.values, entry)

@@ -154,6 +154,7 @@ def random_ops(rng: np.random.Generator, gpu: bool) -> list[Case]:
 
     def draw(op: str, elements: int) -> Case:
         dtype, side = str(rng.choice([F32, BF16, F16])), between(8, 64)
+        inner: tuple[int, ...]
         if op == "normalize":
             inner, dtype = (4 * side, 4 * side, 3), "uint8"
         elif op in ("group_norm", "instance_norm", "batch_norm"):

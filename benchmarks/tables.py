@@ -1,5 +1,6 @@
 """Writes a run's results as Markdown, padded so that it also reads well in a terminal."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,8 +12,9 @@ Columns = dict[str, Callable[[Row], Any]]
 _LEGEND = (
     "`jax` is Flax, optax, jax.nn or jax.numpy, whichever has the op. `jnorm-xla` is jnorm without "
     "kernels, and `jnorm-unfused` an add followed by jnorm's norm. All are jitted unless named "
-    "eager. The floor is the bytes that must move, at the rate of a jitted copy. `vs` columns are "
-    "speed-ups over the best peer of that kind. Faults are page faults a call."
+    "eager. The floor is the bytes that must move, at the rate of a jitted copy that takes "
+    "as much memory. `vs` columns are speed-ups over the best peer of that kind. Faults are page "
+    "faults a call."
 )
 
 
@@ -62,7 +64,7 @@ def _figure(row: Row, contestant: str, key: str, unit: float = 1) -> float | Non
 
 def _by_contestant(key: str, unit: float = 1, suffix: str = "") -> Columns:
     return {
-        name + suffix: lambda row, name=name: _figure(row, name, key, unit)
+        name + suffix: functools.partial(_figure, contestant=name, key=key, unit=unit)
         for name in CONTESTANTS
         if name != "copy"
     }

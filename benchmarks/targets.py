@@ -85,6 +85,10 @@ def _over(*theirs: str, of: str = "seconds") -> Figure:
     return lambda row: ratio(row, theirs, of=of)
 
 
+def _growth(of: str) -> Figure:
+    return lambda row: row["growth"].get(of)
+
+
 def _targets(rows: Sequence[Row], platform: str) -> Iterator[tuple[str, str, list[Row], Figure]]:
     ops, timed = _having(rows, section="ops"), _having(rows, section=("ops", "interfaces"))
     both, training = _having(ops, phase=BOTH), _having(rows, section="training")
@@ -151,7 +155,7 @@ def _targets(rows: Sequence[Row], platform: str) -> Iterator[tuple[str, str, lis
         ("Growth of time, over a copy's", "over_copy"),
         ("Growth of memory, over the data's", "peak_bytes"),
     ):
-        yield target, "each <= 1", grown, lambda row, key=key: row["growth"].get(key)
+        yield target, "each <= 1", grown, _growth(key)
 
 
 def _seconds_per_kernel(row: Row) -> float | None:

@@ -33,8 +33,8 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, fullgraph=True, dynamic=False)
 
 
-def to_numpy(results: Any) -> Any:
-    return [tensor.detach().float().cpu().numpy() for tensor in jax.tree.leaves(results)]
+def values(entry: Contestant) -> Any:
+    return [tensor.detach().float().cpu().numpy() for tensor in jax.tree.leaves(entry.call())]
 
 
 def sees_device() -> bool:

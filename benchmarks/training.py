@@ -14,15 +14,13 @@ import jnorm
 from benchmarks import jax_peers, steps
 from benchmarks.case import BOTH, OPS
 from benchmarks.llama import Llama
-from benchmarks.op_times import check
+from benchmarks.op_times import MATMUL_TOLERANCE, check
 from benchmarks.run import Row, Run
 from benchmarks.timing import Contestant, race
 from examples.deepnet_model import VOCABULARY, Transformer, training_step
 
 _PLAIN = {op: functools.partial(getattr(jnorm, op), implementation="xla") for op in OPS}
 _OPS_OF = {"jnorm": jnorm, "jnorm-xla": SimpleNamespace(**_PLAIN), "jax": jax_peers}
-# Loose enough for a GPU, whose float32 matrix products keep ten bits.
-_TOLERANCE = 1e-2
 
 
 class Training(NamedTuple):
@@ -65,7 +63,7 @@ def measure(run: Run, case: Training) -> Iterator[Row]:
     for name, step in run.chosen(jitted).items():
         trainer = _Trainer(step, start, windows)
         error = steps.largest_error(trainer.first_step(), expected)
-        check(run, case.name, name, error, _TOLERANCE)
+        check(run, case.name, name, error, MATMUL_TOLERANCE)
         entries[name] = Contestant(trainer.step)
         facts[name] = {"error": error} | steps.memory(step, start, windows)
     yield {

@@ -43,7 +43,9 @@ def test_the_command_saves_results_that_it_can_report_again(tmp_path, capsys, mo
     (row,) = json.loads((first / "results.json").read_text())["rows"]
     assert set(row["results"]) == {"jnorm", "jnorm-xla", "jnorm-unfused", "jax", "copy"}
     copy = row["results"]["copy"]
-    assert row["floor_seconds"] / copy["seconds"] == pytest.approx(4, rel=0.01)
+    # Eight passes over the data, at the rate of the copy.
+    rate = copy["moved_bytes"] / copy["seconds"]
+    assert row["floor_seconds"] * rate == pytest.approx(8 * 4 * 512**2, rel=0.01)
     printed = capsys.readouterr().out
     assert "Left out torch" in printed and "Fused add, over an add" in printed
 
