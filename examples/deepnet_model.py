@@ -62,7 +62,7 @@ class Transformer(nn.Module):
         unit_normal = nn.initializers.normal(1.0)
         x = nn.Embed(VOCABULARY, self.width, embedding_init=unit_normal)(tokens)
         x += self.param("positions", unit_normal, x.shape[1:])
-        constants = jnorm.deepnet_constants(decoder_layers=self.layers).decoder
+        constants: Any = jnorm.deepnet_constants(decoder_layers=self.layers).decoder
         alpha, gain = constants if self.use_deep_norm else (None, 1.0)
         x, _ = stacked(Block, self.layers)(alpha, gain, self.ops)(x)
         head = self.param("head", nn.initializers.lecun_normal(), (self.width, VOCABULARY))

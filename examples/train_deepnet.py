@@ -55,7 +55,7 @@ def parse_arguments(argv: Sequence[str] | None) -> tuple[argparse.Namespace, np.
     for flag, kind, default, meaning in (
         ("--layers", number_above(0), 48, "depth"),
         ("--width", number_above(0), 64, f"a multiple of {HEAD_WIDTH}"),
-        ("--steps", number_above(0), 200, "training steps for each model"),
+        ("--steps", number_above(0), 300, "training steps for each model"),
         ("--batch", number_above(0), 16, "windows a step"),
         ("--context", number_above(0), 32, "bytes a window"),
         ("--learning-rate", number_above(0, float), 2e-3, "Adam's"),
