@@ -152,7 +152,7 @@ class DeepNorm(nn.LayerNorm):
     alpha: Number = dataclasses.field(kw_only=True)
 
     @nn.compact
-    def __call__(self, x: Array, gx: Array, *, mask: Array | None = None) -> Array:
+    def __call__(self, x: Array, gx: Array, *, mask: Array | None = None) -> Array:  # type: ignore[override]
         if is_left_to_flax(self, mask, x, gx):
             return super().__call__(self.alpha * x + gx, mask=mask)
         return _call(self, layer_norm_axes(self, x.shape), x, mask, gx=gx, alpha=self.alpha)["y"]
@@ -162,7 +162,7 @@ def _call(layer: Any, axes: LayerAxes, x: Array, mask: Array | None, **arguments
     # The order of creation decides which random key each initializer gets.
     for name in ("scale", "bias"):
         if getattr(layer, f"use_{name}", False):
-            initializer, shape = getattr(layer, f"{name}_init"), axes.feature_shape(x.shape)
+            initializer, shape = getattr(layer, f"{name}_init"), list(axes.feature_shape(x.shape))
             arguments[name] = layer.param(name, initializer, shape, layer.param_dtype)
     return call_layer(layer, axes, x=x, mask=mask, **arguments)
 

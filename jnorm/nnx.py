@@ -143,7 +143,7 @@ class DeepNorm(nnx.LayerNorm):
         super().__init__(num_features, **options)
         self.alpha = alpha
 
-    def __call__(self, x: Array, gx: Array, *, mask: Array | None = None) -> Array:
+    def __call__(self, x: Array, gx: Array, *, mask: Array | None = None) -> Array:  # type: ignore[override]
         alpha = self.alpha[...] if isinstance(self.alpha, nnx.Variable) else self.alpha
         if is_left_to_flax(self, mask, x, gx):
             return super().__call__(alpha * x + gx, mask=mask)

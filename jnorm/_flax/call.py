@@ -23,9 +23,10 @@ from jnorm._ops.norm_call import normalise
 def is_left_to_flax(layer: Any, mask: Array | None, *inputs: Array) -> bool:
     """Whether only Flax's own `__call__` gives Flax's result."""
     dtypes = [layer.dtype, layer.param_dtype, *(x.dtype for x in inputs)]
+    numbers = layer.epsilon, getattr(layer, "momentum", 0)
     return (
         any(jnp.issubdtype(dtype, np.complexfloating) for dtype in dtypes if dtype is not None)
-        or np.ndim(layer.epsilon) > 0
+        or any(getattr(number, "ndim", 0) > 0 for number in numbers)
         # Flax weighs every device's mean alike, however many entries its mask leaves.
         or (mask is not None and layer.axis_name is not None)
     )
@@ -84,8 +85,8 @@ def _flax_layer(
         "epsilon": epsilon,
         "dtype": result,
     }
+    known = by_feature("mean", mean), by_feature("var", var)
     if mean is not None and momentum is None:
-        known = by_feature("mean", mean), by_feature("var", var)
         return {"y": normalise_with(check, operand(x), *known, **options)["y"]}
 
     if axis_name is not None:
@@ -111,15 +112,14 @@ def _flax_layer(
     if force_float32_reductions:
         batch_dtype = jnp.promote_types(batch_dtype, np.float32)
 
-    def updated(name: str, running: Array, batch: Array) -> Array:
-        before = _at_rank(check, name, running, x.shape, axes)
-        after = momentum * before + (1 - momentum) * batch.astype(batch_dtype)
-        return after.reshape(running.shape)
+    def updated(running: Array, batch: Array) -> Array:
+        batch = batch.reshape(running.shape).astype(batch_dtype)
+        return momentum * running + (1 - momentum) * batch
 
     return {
         "y": outputs["y"],
-        "mean": updated("mean", mean, outputs["mean"]),
-        "var": updated("var", var, outputs["variance"]),
+        "mean": updated(mean, outputs["mean"]),
+        "var": updated(var, outputs["variance"]),
     }
 
 

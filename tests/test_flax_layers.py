@@ -1,0 +1,151 @@
+"""What the layers add to Flax's: kernels, accuracy, DeepNorm, and their own errors."""
+
+import importlib
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax_layers import NAMES, assert_same_trees, both_apis, keyed_init, needs_nnx, nnx
+from lowering import kernel_count
+
+import jnorm
+
+NEEDED = {
+    "GroupNorm": {"num_groups": 2},
+    "BatchNorm": {"use_running_average": False},
+    "DeepNorm": {"alpha": 2.0},
+}
+
+
+def layer_function(api, name, features=6, package="jnorm", **options):
+    """A function that makes a fresh layer and calls it."""
+    layer_class = getattr(importlib.import_module(f"{package}.{api}"), name)
+    options = NEEDED.get(name, {}) | options
+
+    def call(*inputs, **keywords):
+        if api == "nnx":
+            return layer_class(features, **options, rngs=nnx.Rngs(0))(*inputs, **keywords)
+        layer = layer_class(**options)
+        variables = layer.init(jax.random.key(0), *inputs, **keywords)
+        return layer.apply(variables, *inputs, **keywords, mutable="batch_stats")[0]
+
+    return call
+
+
+def normal(*shape):
+    return np.random.default_rng(0).normal(size=shape).astype(np.float32)
+
+
+@both_apis
+@pytest.mark.parametrize("name", [*NAMES, "DeepNorm"])
+def test_forward_and_backward_reach_the_kernels(api, name):
+    layer = layer_function(api, name, 256)
+    inputs = [jax.ShapeDtypeStruct((32, 256, 256), jnp.float32)] * (1 + (name == "DeepNorm"))
+    forward = kernel_count(layer, *inputs)
+    both = kernel_count(jax.value_and_grad(lambda *inputs: layer(*inputs).sum()), *inputs)
+    assert 0 < forward < both
+
+
+@needs_nnx
+def test_half_precision_input_is_not_widened_ahead_of_the_kernel():
+    x = jax.ShapeDtypeStruct((4096, 256), jnp.bfloat16)
+    (row,) = jnorm.explain(layer_function("nnx", "RMSNorm", 256), x)
+    assert (row.function, row.implementation, row.dtype) == ("RMSNorm", "kernel", "bfloat16")
+
+
+@both_apis
+@pytest.mark.parametrize("name", [name for name in NAMES if name != "RMSNorm"])
+def test_fast_variance_is_accurate_at_a_large_offset(api, name):
+    layer = jax.jit(layer_function(api, name, use_fast_variance=True))
+    x = np.round(normal(3, 5, 6) * 16) / 16  # So that adding the offset is exact.
+    np.testing.assert_allclose(layer(x + 40000), layer(x), atol=1e-5, equal_nan=False)
+
+
+@both_apis
+def test_a_row_that_is_masked_whole_stays_finite(api):
+    mask = np.array([[True], [False]])
+    assert np.isfinite(layer_function(api, "LayerNorm")(normal(2, 6), mask=mask)).all()
+
+
+@both_apis
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.complex64])
+def test_deep_norm_is_layer_norm_of_the_weighted_sum(api, dtype):
+    options = {"scale_init": keyed_init, "bias_init": keyed_init, "reduction_axes": (1, 2)}
+    deep = layer_function(api, "DeepNorm", alpha=1.5, **options)
+    plain = layer_function(api, "LayerNorm", package="flax", **options)
+    x, gx, dy = normal(3, 2, 5, 6).astype(dtype)
+    mask = np.arange(6) < 4
+
+    def results(fn):
+        y, pull = jax.vjp(fn, x, gx)
+        return y, pull(dy)
+
+    ours = results(jax.jit(lambda x, gx: deep(x, gx, mask=mask)))
+    assert_same_trees(ours, results(jax.jit(lambda x, gx: plain(1.5 * x + gx, mask=mask))), 1e-5)
+
+
+@needs_nnx
+def test_deep_norm_learns_an_alpha_that_is_a_parameter():
+    from jnorm.nnx import DeepNorm
+
+    layer = DeepNorm(6, alpha=nnx.Param(jnp.float32(1.5)), rngs=nnx.Rngs(0))
+    x, gx, dy = normal(3, 4, 6)
+    ours = nnx.grad(lambda layer: jnp.vdot(layer(x, gx), dy))(layer)["alpha"][...]
+    wanted = jax.grad(lambda a: jnp.vdot(jax.nn.standardize(a * x + gx, epsilon=1e-6), dy))(1.5)
+    np.testing.assert_allclose(ours, wanted, rtol=1e-4)
+
+
+@both_apis
+@pytest.mark.parametrize(
+    ("name", "options", "call", "message"),
+    [
+        ("LayerNorm", {"reduction_axes": 3}, {}, "reduction_axes 3 is out of range"),
+        ("LayerNorm", {"axis_name": "batch"}, {}, "axis_name 'batch' is not an axis"),
+        ("RMSNorm", {}, {"mask": np.ones(5)}, r"mask has shape \(5,\)"),
+        ("InstanceNorm", {"feature_axes": 0}, {}, "must leave out axis 0"),
+        ("DeepNorm", {}, {"gx": normal(6)}, r"gx has shape \(6,\)"),
+    ],
+)
+def test_bad_arguments(api, name, options, call, message):
+    with pytest.raises(ValueError, match=f"{name}: .*{message}"):
+        layer_function(api, name, **options)(normal(2, 4, 6), **call)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"num_groups": 4}, "num_groups is 4, but must divide the 6 channels"),
+        ({"num_groups": None, "group_size": 4}, "group_size is 4, but must divide the 6 channels"),
+        ({"num_groups": 2, "group_size": 3}, "exactly one must be None"),
+        ({"num_groups": None}, "exactly one must be None"),
+        ({"reduction_axes": 1}, "must include the channels"),
+    ],
+)
+def test_bad_groups(options, message):
+    with pytest.raises(ValueError, match=message):
+        layer_function("linen", "GroupNorm", **options)(normal(2, 4, 6))
+
+
+@needs_nnx
+def test_wrong_number_of_features():
+    with pytest.raises(ValueError, match=r"scale has 6 entries, but x has shape .* 5 features"):
+        layer_function("nnx", "LayerNorm")(normal(2, 5))
+
+
+@pytest.mark.parametrize("api", ["linen", "nnx"])
+def test_importing_without_flax_says_what_to_install(api, monkeypatch):
+    monkeypatch.setitem(sys.modules, "flax", None)
+    monkeypatch.delitem(sys.modules, f"jnorm.{api}", raising=False)
+    with pytest.raises(ImportError, match=rf'pip install "\.\[{api}\]"'):
+        importlib.import_module(f"jnorm.{api}")
+
+
+def test_each_import_brings_no_more_of_flax_than_it_needs():
+    script = (
+        "import sys, jnorm; print('flax' in sys.modules);"
+        "import jnorm.linen; print('flax.nnx' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\nFalse\n"
