@@ -89,6 +89,20 @@ def test_meshes(name, kind, layout):
 
 
 @pytest.mark.parametrize("name", OPS)
+def test_plain_xla_and_second_derivatives_on_an_explicit_mesh(name):
+    op, devices = OPS[name], mesh(Explicit, Explicit)
+
+    def second(f):
+        return lambda *args: jax.jvp(with_gradients(f), args, args)
+
+    activations = P("data") if name == "linear_cross_entropy" else SPLIT_FEATURES
+    with jax.set_mesh(devices):
+        f = second(functools.partial(op.ours, implementation="xla"))
+        got = run(f, place(op, devices, activations, "model"), False)
+    assert_close(got, jax.jit(second(op.plain))(*op.arguments()))
+
+
+@pytest.mark.parametrize("name", OPS)
 def test_a_hint_keeps_kernels_on_an_auto_mesh(name):
     op, devices = OPS[name], mesh(Auto, Auto)
     f = with_gradients(functools.partial(op.ours, implementation="kernel"))
@@ -112,7 +126,7 @@ def test_hints_that_are_wrong_or_do_not_fit_change_no_result():
                 assert_close(f(*args), on_one_device(op))
         with pytest.raises(ValueError, match="'batch'"), jnorm.activation_sharding(P("batch")):
             f(*args)
-        with pytest.raises(ValueError, match="rms_norm.*activation_sharding"):
+        with pytest.raises(ValueError, match=r"rms_norm.*activation_sharding"):
             jnorm.rms_norm(args[0], implementation="kernel")
 
 

@@ -123,6 +123,8 @@ class Checks:
         if not (low <= value <= high and np.isfinite(value)):
             bounds = f" from {low} to {high}" if high < np.inf else f", at least {low}"
             raise self.error(f"{name} is {value}, but must be finite{bounds * (low > -np.inf)}.")
+        if abs(value) > float(np.finfo(dtype).max):
+            raise self.error(f"{name} is {value}, but must be finite in {dtype}.")
         return jnp.asarray(value, dtype)
 
     def choice(self, name: str, value: Any, choices: Sequence[Any]) -> Any:

@@ -92,7 +92,7 @@ def run(
                 reason,
             )
         )
-    return phase(call, results, *operands) if outputs is None else outputs
+    return outputs or sharding.partitioned_by_xla(phase, call, results, operands)
 
 
 def _reason_to_stay_plain(phase: Callable[..., list[Array]], call: Call) -> str | None:
@@ -118,7 +118,7 @@ def _with_kernels(
         outputs = _on_one_device(site, call, results, operands)
     elif (mesh := sharding.mesh_of(jax.tree.leaves(operands))).explicit_axes and not mesh.auto_axes:
         on_shard = functools.partial(_on_one_device, site)
-        outputs = sharding.over_remaining_axes(on_shard, call, results, operands)
+        outputs = sharding.over_explicit_axes(on_shard, call, results, operands)
     else:
         raise Unsupported(
             "an Auto mesh hides how the rows are sharded (say so with jnorm.activation_sharding)"

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast
 
 import jax
@@ -27,10 +27,15 @@ def jitted(
     def decorate(fn: Function) -> Function:
         name, signature = fn.__name__, inspect.signature(fn)
         positional = [p.name for p in signature.parameters.values() if p.kind is not p.KEYWORD_ONLY]
+        flags = [p.name for p in signature.parameters.values() if isinstance(p.default, bool)]
 
         def traced(values: list[Any], options: tuple[tuple[str, type, Any], ...]) -> Any:
             remaining = iter(values)
-            return fn(**{key: next(remaining) if x is _TRACED else x for key, _, x in options})
+            given = {key: next(remaining) if x is _TRACED else x for key, _, x in options}
+            for key in flags:
+                if given.get(key) not in (True, False, None):
+                    raise TypeError(f"{name}: {key} is {given[key]!r}, but must be True or False.")
+            return fn(**given)
 
         traced.__name__ = traced.__qualname__ = name
         compiled = jax.jit(traced, static_argnums=1)
@@ -44,7 +49,7 @@ def jitted(
             for key, value in given.items():
                 if key in arrays and value is not None:
                     value = given[key] = _as_array(name, key, value)
-                elif type(value) in _PLAIN or not (key in numbers and isinstance(value, jax.Array)):
+                elif type(value) in _PLAIN or not (key in numbers and _is_array(value)):
                     # The type keeps 1, 1.0 and True apart in the cache.
                     options.append((key, type(value), _as_option(name, key, value)))
                     continue
@@ -57,6 +62,10 @@ def jitted(
         return cast(Function, call)
 
     return decorate
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, jax.Array) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
 def _as_array(function: str, name: str, value: Any) -> Any:
@@ -91,4 +100,9 @@ def _as_option(function: str, name: str, value: Any) -> Any:
         return _as_option(function, name, value.tolist())
     if isinstance(value, (list, tuple, range, set)):
         return tuple(_as_option(function, name, item) for item in value)
+    if not isinstance(value, Hashable):
+        raise TypeError(
+            f"{function}: {name} is a {type(value).__name__}, but must be a plain value, "
+            "such as a number, a string or a tuple."
+        )
     return value

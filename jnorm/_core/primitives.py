@@ -82,9 +82,8 @@ def _jvp(
     moving = {i: tangent for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero}
 
     def of_moving(values: dict[int, Array]) -> list[Array]:
-        return phase(
-            call, results, *tree.unflatten(values.get(i, x) for i, x in enumerate(primals))
-        )
+        operands = tree.unflatten(values.get(i, x) for i, x in enumerate(primals))
+        return sharding.partitioned_by_xla(phase, call, results, operands)
 
     return jax.jvp(of_moving, ({i: primals[i] for i in moving},), (moving,))
 

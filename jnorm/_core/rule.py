@@ -70,7 +70,8 @@ def apply(
             {slot.name: outputs[slot.name] for slot in slots if slot.is_per_row},
         )
 
-    return sharding.on_each_shard(on_shard, inputs, axes, check.named_axes(axis_name))
+    named = check.named_axes(axis_name)
+    return sharding.on_each_shard(on_shard, inputs, axes, named, only_if_hinted=True)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

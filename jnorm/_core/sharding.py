@@ -1,7 +1,8 @@
-"""Runs an op on each device's own shard, wherever the sharding is known while tracing."""
+"""Runs an op on each device's own shard, wherever the sharding is known."""
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -151,19 +152,24 @@ def on_each_shard(
     inputs: Mapping[str, Array | None],
     axes: Sequence[int],
     named: NamedAxes,
+    only_if_hinted: bool = False,
 ) -> Values:
     """Calls `fn(local inputs, named axes of a row)`, and merges the two dicts that it returns.
 
     The inputs broadcast to the shape of the first, and reach `fn` with its rank. Of the results,
-    the first dict has that shape, and the second has 1 along `axes`.
+    the first dict has that shape, and the second has 1 along `axes`. With `only_if_hinted`,
+    `fn` gets whole arrays on an Explicit mesh, all sharded alike.
     """
     given = {name: x for name, x in inputs.items() if x is not None}
     lead = next(iter(given.values()))
     arrays = {name: jnp.expand_dims(x, range(lead.ndim - x.ndim)) for name, x in given.items()}
     whole = [x for x in arrays.values() if x.shape == lead.shape]
     mesh, split, is_hinted = known_sharding(mesh_of(list(arrays.values())), whole)
-    manual = all_axes(split) + (mesh.auto_axes if is_hinted else ())
-    across = named.names + all_axes([split[axis] for axis in axes])
+    manual: MeshAxes = ()
+    across = named.names
+    if is_hinted or not only_if_hinted:
+        manual = all_axes(split) + (mesh.auto_axes if is_hinted else ())
+        across += all_axes([split[axis] for axis in axes])
     elements, per_row = shard_map(
         lambda local: fn(local, NamedAxes(across, named.groups)),
         mesh,
@@ -184,13 +190,13 @@ def widen(parameter: Array) -> Array:
     return parameter.astype(jnp.float32) if is_narrow else parameter
 
 
-def over_remaining_axes(
+def over_explicit_axes(
     fn: Callable[[Call, Sequence[Slot], Any], list[Array]],
     call: Call,
     results: Sequence[Slot],
     operands: Any,
 ) -> list[Array]:
-    """`fn` on each shard along the Explicit axes that tracing could not see: idle or under vmap."""
+    """`fn` on each shard of an Explicit mesh. For lowering, when vmap no longer hides an axis."""
     leaves, row = jax.tree.leaves(operands), call.row
     mesh, split = mesh_of(leaves), explicit_split([jax.typeof(x) for x in leaves])
 
@@ -215,3 +221,19 @@ def over_remaining_axes(
     return shard_map(
         on_shard, mesh, mesh.explicit_axes, operands, specs, out_specs, check_vma=False
     )
+
+
+def partitioned_by_xla(
+    phase: Callable[..., list[Array]], call: Call, results: Sequence[Slot], operands: Any
+) -> list[Array]:
+    """Runs plain maths as on an Auto mesh, so that it needs no care for sharding types."""
+    leaves = jax.tree.leaves(operands)
+    mesh, compute = mesh_of(leaves), functools.partial(phase, call, results)
+    if not mesh.explicit_axes:
+        return compute(*operands)
+    split = explicit_split([jax.typeof(x) for x in leaves])
+    specs = [spec_for(slot.shape, call.row.shape, split) for slot in results]
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(compute, axes=mesh.explicit_axes, out_sharding=specs)(
+            *operands
+        )

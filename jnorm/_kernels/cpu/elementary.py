@@ -49,7 +49,7 @@ def exp(x: Array) -> Array:
 
 def expm1(x: Array) -> Array:
     half, r, series = _exp_parts(x)
-    return half * (r * _polynomial(r, series[1:])) + (2 * half - 1)
+    return 2 * (half * (r * _polynomial(r, [term / 2 for term in series[1:]])) + (half - 0.5))
 
 
 def log(x: Array) -> Array:

@@ -1,0 +1,161 @@
+"""The CPU back end's own parts: XLA's C interface, other processors and elementary functions."""
+
+import ctypes
+import dataclasses
+import re
+import shutil
+import subprocess
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from lowering import kernels_in
+from op_table import OPS, value_and_gradients
+
+import jnorm
+from jnorm._core.checks import Checks
+from jnorm._core.op import RowOp
+from jnorm._core.rule import apply
+from jnorm._kernels import graph
+from jnorm._kernels.cpu import codegen, elementary, ffi_abi, launch, machine, runtime
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_structs_match_the_installed_header():
+    structs = [x for x in vars(ffi_abi).values() if isinstance(x, type(ctypes.Structure))]
+    claims = [f"XLA_FFI_Extension_Metadata == {ffi_abi.METADATA_EXTENSION}"]
+    for struct in structs:
+        for name, *_ in struct._fields_:
+            field = name
+            if struct is ffi_abi.Api and name[0].isupper():
+                field = f"XLA_FFI_{name}"
+            elif struct is ffi_abi.Metadata_Extension and name != "metadata":
+                field = f"extension_base.{name}"
+            if not name.startswith("unused"):
+                offset = ffi_abi.offset(struct, name)
+                claims.append(f"offsetof(XLA_FFI_{struct.__name__}, {field}) == {offset}")
+        if struct.__name__.endswith("_Args"):
+            claims.append(f"sizeof(XLA_FFI_{struct.__name__}) == {ctypes.sizeof(struct)}")
+    source = f'#include "{ffi_abi.header()}"\n' + "".join(f"static_assert({c});\n" for c in claims)
+    command = ["cc", "-x", "c++", "-std=c++17", "-w", "-fsyntax-only", "-"]
+    result = subprocess.run(command, input=source, text=True, capture_output=True)
+    assert len(claims) > 60
+    assert result.returncode == 0, result.stderr
+
+
+def test_code_generates_for_aarch64(monkeypatch):
+    kernels, original = set(), launch.launch
+    monkeypatch.setattr(
+        launch, "launch", lambda kernel, *rest: kernels.add(kernel) or original(kernel, *rest)
+    )
+    for name, dtype in [
+        ("deep_norm", jnp.bfloat16),
+        ("group_norm", np.float16),
+        ("cross_entropy", np.float32),
+    ]:
+        f = value_and_gradients(
+            lambda *args, name=name: OPS[name].ours(*args, implementation="kernel")
+        )
+        jax.jit(f).lower(*OPS[name].arguments(dtype))
+    arm = machine.Machine("aarch64-unknown-linux-gnu", "generic", ("+neon",))
+    assert len(kernels) >= 6
+    for source in [runtime.source(), *(codegen.source(kernel, arm, "k") for kernel in kernels)]:
+        code = arm.object_code(source)
+        assert code[:4] == b"\x7fELF" and code[18] == 183  # EM_AARCH64
+        assert not re.search(rb"\0__(trunc|extend|gnu_)", code)  # Helpers that the JIT would lack.
+
+
+def test_one_kernel_serves_every_batch_size():
+    def kernels(rows):
+        def f(x, scale):
+            y = jnorm.batch_norm(jnorm.layer_norm(x, scale), scale, implementation="kernel")
+            return jnorm.cross_entropy(y, jnp.zeros(rows, int))
+
+        shapes = (jax.ShapeDtypeStruct(shape, np.float32) for shape in [(rows, 40), (40,)])
+        return set(kernels_in(jax.jit(jax.grad(f, (0, 1))).lower(*shapes))), len(graph._nodes)
+
+    first = kernels(2)
+    assert first[0]
+    for rows in (3, 41, 1000, 1_000_003):
+        assert kernels(rows) == first
+
+
+def test_a_row_has_the_same_bits_in_any_batch():
+    x = np.random.default_rng(0).normal(size=(700, 199)).astype(np.float32)
+    for op in (jnorm.layer_norm, jnorm.log_softmax):
+        np.testing.assert_array_equal(op(x)[333:336], op(x[333:336]))
+
+
+@dataclasses.dataclass(frozen=True)
+class Elementwise(RowOp):
+    name: str
+    saves = ()
+
+    def forward(self, row, x):
+        return {"y": getattr(jax.lax, self.name)(x)}, {}
+
+    def backward(self, row, cotangents):
+        raise NotImplementedError
+
+
+def elementwise(name, x, implementation):
+    return apply(Checks(name), Elementwise(name), {"x": x}, (0,), x.dtype, None, implementation)[
+        "y"
+    ]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("name", elementary.FUNCTIONS)
+def test_elementary_functions_are_right_to_a_few_ulps(name, dtype, x64):
+    info = np.finfo(dtype)
+    sizes = np.concatenate(
+        [
+            np.geomspace(4 * info.tiny, info.max / 4, 2000),
+            np.linspace(0, 1.1 * np.log(info.max), 5000),
+        ]
+    )
+    x = np.concatenate([sizes, -sizes[sizes > 0], [-1, np.inf, -np.inf, np.nan]]).astype(dtype)
+    others = {"logistic": lambda x: 1 / (1 + np.exp(-x)), "rsqrt": lambda x: 1 / np.sqrt(x)}
+    with np.errstate(all="ignore"):
+        want = (others.get(name) or getattr(np, name))(x.astype(np.longdouble)).astype(dtype)
+    got = elementwise(name, jnp.asarray(x), "kernel")
+    np.testing.assert_allclose(got, want, rtol=4 * info.eps, atol=2 * info.tiny)
+
+
+def test_a_primitive_that_kernels_lack_runs_on_xla():
+    x = jnp.arange(4.0)
+    np.testing.assert_allclose(elementwise("sin", x, None), np.sin(x), rtol=1e-6)
+    with pytest.raises(ValueError, match="do not have the primitive sin"):
+        elementwise("sin", x, "kernel")
+
+
+@pytest.mark.huge
+def test_more_than_two_billion_elements():
+    rows, width = 2**19 + 3, 4096
+    pattern = np.random.default_rng(0).normal(size=(7, width)).astype(jnp.bfloat16)
+    x = jax.jit(lambda: jnp.asarray(pattern)[jnp.arange(rows) % 7])()
+    last = pattern[np.arange(rows - 9, rows) % 7].astype(np.float64)
+    assert x.size > 2**31
+
+    @jax.jit
+    def run(x, scale):
+        y, pull = jax.vjp(lambda x, s: jnorm.rms_norm(x, s, implementation="kernel"), x, scale)
+        dx, dscale = pull(x)
+        return y[-9:], dx[-9:], dscale
+
+    y, dx, dscale = run(x, jnp.ones(width))
+    unit = last / np.sqrt((last**2).mean(-1, keepdims=True) + 1e-6)
+    np.testing.assert_allclose(np.asarray(y, np.float64), unit, rtol=2**-8)
+    np.testing.assert_allclose(np.asarray(dx, np.float64), 0, atol=1e-4)
+    np.testing.assert_allclose(dscale, (unit * last)[:7].mean(0) * rows, rtol=1e-4)
+    whole = np.log(np.exp(last[:7]).sum() * rows / 7)
+    assert jnorm.logsumexp(x, dtype=np.float32, implementation="kernel") == pytest.approx(
+        whole, rel=1e-6
+    )
