@@ -90,10 +90,10 @@ def run_nnx(layers, case, x, mask, cotangent):
     if case.has_metadata:
         options |= {f"{name}_metadata": {"tag": name} for name in parameter_names(case)}
     layer = getattr(layers, case.name)(case.features, **options, rngs=nnx.Rngs(0))
-    graph, params, stats = nnx.split(layer, nnx.Param, nnx.BatchStat)
+    graph, params, stats, rest = nnx.split(layer, nnx.Param, nnx.BatchStat, ...)
 
     def forward(params, x):
-        layer = nnx.merge(graph, params, moved(stats))
+        layer = nnx.merge(graph, params, moved(stats), rest)
         return layer(x, mask=mask, **case.call), nnx.state(layer, nnx.BatchStat)
 
     return (params, stats), with_gradients(forward, params, x, cotangent)

@@ -2,17 +2,21 @@
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
 from flax import linen
 from flax_layers import assert_same_trees, keyed_init, needs_nnx, nnx, ours_and_flax
 
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:jax.sharding.SingleDeviceSharding is deprecated:DeprecationWarning:orbax"
+)
 X = np.random.default_rng(0).normal(1, 2, (4, 5, 6)).astype(np.float32)
 INITS = {"scale_init": keyed_init, "bias_init": keyed_init}
 both_ways = pytest.mark.parametrize("order", [-1, 1], ids=["from Flax", "to Flax"])
 
 
 def through_orbax(directory, state, target):
+    import orbax.checkpoint as ocp  # Here, where the filter applies.
+
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(directory / "model", state)
         checkpointer.wait_until_finished()
