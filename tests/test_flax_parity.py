@@ -95,7 +95,7 @@ def plain_case(name, shape=(3, 5, 6), dtype=jnp.float32, **options):
 
 @both_apis
 @pytest.mark.parametrize("name", NAMES)
-@settings(max_examples=10)
+@settings(max_examples=12)
 @given(data=st.data())
 def test_any_arguments(api, name, data):
     assert_parity(api, data.draw(cases(api, name)))
@@ -105,6 +105,19 @@ def test_any_arguments(api, name, data):
 @pytest.mark.parametrize("name", NAMES)
 def test_defaults_on_arrays_large_enough_for_kernels(api, name):
     assert_parity(api, plain_case(name, (4, 128, 64)))
+
+
+@pytest.mark.parametrize(
+    ("api", "options"),
+    [
+        ("linen", {}),
+        ("linen", {"force_float32_reductions": False}),
+        pytest.param("nnx", {}, marks=needs_nnx),
+    ],
+)
+def test_dtypes_of_batch_norm_in_half_precision(api, options):
+    half = jnp.bfloat16
+    assert_parity(api, plain_case("BatchNorm", dtype=half, param_dtype=half, **options))
 
 
 @both_apis
