@@ -44,37 +44,32 @@ def lower_for_cuda(fn, *args):
     return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",))
 
 
-class Interpreter:
-    """The GPU back end, with each launch run by Mosaic's interpreter.
+class Interpreter(GpuBackend):
+    """The GPU back end, with each launch lowered for CUDA and then run by Mosaic's interpreter.
 
     The interpreter has ordered effects, which an op's lowering cannot take on, so it runs in a
     callback. It also has global state, so one thread does all its work.
     """
 
-    # With one multiprocessor, a few rows are enough to make the blocks loop.
-    card = Card("9.0", 1)
-    _thread = concurrent.futures.ThreadPoolExecutor(1)
-
-    def check(self, job, forced):
-        GpuBackend(self.card).check(job, forced)
-
     def launch(self, kernel, grid, operands):
-        shapes = jax.eval_shape(lambda x: GpuBackend(self.card).launch(kernel, grid, x), operands)
-        shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in shapes]
+        results = jax.eval_shape(functools.partial(super().launch, kernel, grid), operands)
+        shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results]
 
         def interpret(*arrays):
-            run = self._compiled(kernel, grid)
-            return self._thread.submit(lambda: jax.device_get(run(arrays))).result()
+            run = _interpreted(self.card, kernel, grid)
+            return _thread.submit(lambda: jax.device_get(run(arrays))).result()
 
         return jax.pure_callback(interpret, shapes, *operands)
 
-    @classmethod
-    @functools.cache
-    def _compiled(cls, kernel, grid):
-        from jax.experimental.pallas import mosaic_gpu as plgpu
 
-        backend = GpuBackend(cls.card, plgpu.InterpretGPUParams())
-        return jax.jit(functools.partial(backend.launch, kernel, grid))
+@functools.cache
+def _interpreted(card, kernel, grid):
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    backend = GpuBackend(card, plgpu.InterpretGPUParams())
+    return jax.jit(functools.partial(backend.launch, kernel, grid))
 
 
-INTERPRETER = Interpreter()
+_thread = concurrent.futures.ThreadPoolExecutor(1)
+# With one multiprocessor, a few rows are enough to make the blocks loop.
+INTERPRETER = Interpreter(Card("9.0", 1))

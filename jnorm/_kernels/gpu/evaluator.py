@@ -1,6 +1,5 @@
 """The body of every kernel: one block takes its tiles through the passes of the schedule."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -149,12 +148,19 @@ class _Block:
     def _along_row(self, step: Callable[[_Chunk, T], T], carry: T) -> T:
         size, width = self.tiling.chunk, self.tiling.padded_shape[1]
         whole, ragged = divmod(width, size)
+
+        def unrolled(first: Index, count: int, carry: T) -> T:
+            for i in range(count):
+                carry = step(_Chunk(first + i, (first + i) * size), carry)
+            return carry
+
+        turns, stride = 0, self.tiling.unroll
         if self.is_streamed:
+            turns = whole // stride
             carry = lax.fori_loop(
-                np.int32(0), np.int32(whole), lambda i, c: step(_Chunk(i, i * size), c), carry
+                np.int32(0), np.int32(turns), lambda i, c: unrolled(i * stride, stride, c), carry
             )
-        else:
-            carry = functools.reduce(lambda c, i: step(_Chunk(i, i * size), c), range(whole), carry)
+        carry = unrolled(turns * stride, whole - turns * stride, carry)
         return step(_Chunk(whole, width - size, size - ragged), carry) if ragged else carry
 
     def _counted_columns(self, chunk: _Chunk) -> Array | None:

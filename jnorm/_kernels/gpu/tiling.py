@@ -30,6 +30,7 @@ class Tiling:
     Attributes:
         vector: The elements that a thread loads at once.
         blocks: How many blocks take turns at the tiles.
+        unroll: How many chunks one turn of a streaming loop reads.
     """
 
     style: Style
@@ -39,6 +40,7 @@ class Tiling:
     chunk: int
     vector: int
     blocks: int
+    unroll: int = 1
 
     @property
     def tiles(self) -> int:
@@ -83,7 +85,8 @@ def choose(kernel: Kernel, rows: int, card: Card) -> Tiling:
     parts = max(
         (sum(len(r.param.identity) for r in p.reductions) for p in kernel.passes), default=0
     )
-    chunks = _ceil(width, _CHUNK if parts <= 3 else _CHUNK // 2)
+    unroll = 2 if parts > (3 if sums else 2) else 1
+    chunks = _ceil(width, _CHUNK // unroll)
     chunk = _ceil(width, chunks * step) * step
     shared = sums * chunks * chunk * 4
     if shared > SHARED_BYTES:
@@ -92,7 +95,7 @@ def choose(kernel: Kernel, rows: int, card: Card) -> Tiling:
             f"take {shared >> 10} KiB of the {SHARED_BYTES >> 10} that there are"
         )
     crowd = min(4, SHARED_BYTES // max(shared, 1))
-    return Tiling(Style.STREAMED, rows, width, 1, chunk, vector, blocks(rows, crowd))
+    return Tiling(Style.STREAMED, rows, width, 1, chunk, vector, blocks(rows, crowd), unroll)
 
 
 def _ceil(total: int, piece: int) -> int:
