@@ -145,6 +145,13 @@ def _linear_cross_entropy(
         )
     if chunk_size is not None:
         check.integer("chunk_size", chunk_size, minimum=1)
+    if isinstance(precision, str) and not hasattr(lax.DotAlgorithmPreset, precision):
+        try:
+            lax.Precision(precision)
+        except ValueError:
+            raise check.error(
+                f"precision is {precision!r}, but must be as in jnp.matmul, such as 'highest'."
+            ) from None
     dtype = working_dtype(*(x.dtype for x in arrays.values()))
     loss, loss_arrays = Loss.prepare(check, shape, len(shape) - 1, dtype, **options)
     chunked = ChunkedLoss(loss, transpose_kernel, chunk_size, precision)

@@ -182,9 +182,10 @@ class WeightedLogSumExp(RowOp):
     ) -> Values:
         gap, b = _gap(row, keep(mask, a, -np.inf), peak), keep(mask, b)
         share = jnp.where(total == 0, 0, 1 / jnp.where(total == 0, 1, total))
-        dtotal = cotangents.get("value", 0) * share + cotangents.get("total", 0)
-        db = jnp.exp(jnp.where(total == 0, jnp.minimum(gap, 0), gap)) * dtotal
-        return {"a": keep(mask, _terms(gap, b) * dtotal), "b": keep(mask, db)}
+        # The cotangent comes last, since its product with a tiny `share` could underflow.
+        dvalue = cotangents.get("value", 0) + cotangents.get("total", 0) * total
+        db = _times_exp(share, jnp.where(total == 0, jnp.minimum(gap, 0), gap)) * dvalue
+        return {"a": keep(mask, _terms(gap, b) * share * dvalue), "b": keep(mask, db)}
 
 
 def _gap(row: Row, a: Array, peak: Array) -> Array:
@@ -194,7 +195,13 @@ def _gap(row: Row, a: Array, peak: Array) -> Array:
 def _terms(gap: Array, b: Array) -> Array:
     """`b * exp(gap)`. A zero weight wins over an exp that overflows, else keeps its slope."""
     is_finite = gap.real < np.log(float(jnp.finfo(gap.dtype).max)) - 1
-    return b * jnp.exp(jnp.where((b != 0) | is_finite, gap, -np.inf))
+    return _times_exp(b, jnp.where((b != 0) | is_finite, gap, 0))
+
+
+def _times_exp(factor: Array, gap: Array) -> Array:
+    """In two halves, since the exp alone may be out of range beside a huge or tiny factor."""
+    half = jnp.exp(gap / 2)
+    return (factor * half) * half
 
 
 def _complex_logsumexp(
