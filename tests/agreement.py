@@ -6,13 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import reference
+from samples import noise
 
 import jnorm
-
-
-def noise(*shape, dtype="float32", offset=0.0, spread=1.0, seed=0):
-    values = np.random.default_rng([seed, *shape]).standard_normal(shape)
-    return np.asarray(offset + spread * values).astype(jnp.dtype(dtype))
 
 
 def is_float(array):

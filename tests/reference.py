@@ -11,6 +11,8 @@ import numpy as np
 
 # One rounding for the half types. The others also hold sums, and get about 16 and 200 roundings.
 TOLERANCE = {"float16": 2.0**-11, "bfloat16": 2.0**-8, "float32": 2e-6, "float64": 5e-14}
+# The size of a term that may have been flushed to zero, because it is subnormal in float32.
+_FLUSHED = float(np.finfo(np.float32).tiny) / TOLERANCE["float32"]
 
 
 class Exact(NamedTuple):
@@ -117,13 +119,18 @@ def _normalise(kind, x, axes, scale, bias, epsilon, mask, silu=False, summands=0
     is_floored = (kind == "l2") & (variance < square)
     rstd = _ratio(1, np.sqrt(square))
     unit = centred * rstd
-    blur = 1 + rstd * np.max(np.where(mask, summands, 0), axes, initial=0, keepdims=True)
-    reach = (abs(unit) + np.sqrt(variance) * rstd * centres) * blur + (blur - 1)
+    summands = np.max(np.where(mask, summands, 0), axes, initial=0, keepdims=True)
+    summands = summands + _FLUSHED * centres  # A difference from the mean can be subnormal.
+    # Without a mean to subtract, an entry keeps its own digits unless it is 2**40 below its row.
+    blur, spread = 1 + rstd * summands, np.sqrt(variance) * (1 if centres else 2.0**-40)
+    # A deviation below one float32 step of the mean is ill-conditioned: rounding the input made it.
+    blur = blur + np.minimum(_ratio((2.0**-23 * mean) ** 2, variance), count)
+    reach = (abs(unit) + spread * rstd) * blur + rstd * summands
     z, z_size = unit * scale + bias, reach * abs(scale) + abs(bias)
     gate = (1 + np.tanh(z / 2)) / 2 if silu else 1
     outputs = {
         "y": Exact(np.where(mask, z * gate, 0), z_size * mask),
-        "mean": Exact(mean, np.sqrt(variance) + _ratio(blur - 1, rstd)),
+        "mean": Exact(mean, np.sqrt(variance) + summands),
         "rstd": Exact(rstd, rstd * blur),
         "variance": Exact(variance, variance),
     }
@@ -142,11 +149,14 @@ def _normalise(kind, x, axes, scale, bias, epsilon, mask, silu=False, summands=0
         dx_size = dunit_size + total(dunit_size) / count * centres + reach * slope_size / count
         dx_size = dx_size * rstd + abs(direct[0]) + _ratio(abs(dvariance) * reach / count, rstd)
         by_epsilon = -rstd * is_floored if kind == "l2" else -0.5 * rstd**2
+        by_epsilon = by_epsilon * mask.any(axes, keepdims=True)
         return {
             "x": Exact(np.where(mask, dx * rstd + sum(direct), 0), dx_size * mask),
-            "scale": Exact(dz * unit, dz_size * reach),
+            "scale": Exact(dz * unit, dz_size * reach + _FLUSHED),
             "bias": Exact(dz, dz_size),
-            "epsilon": Exact((slope * by_epsilon).sum(), abs(slope_size * by_epsilon).sum()),
+            "epsilon": Exact(
+                (slope * by_epsilon).sum(), abs(slope_size * by_epsilon).sum() + _FLUSHED * x.size
+            ),
         }
 
     return outputs, pull
@@ -354,13 +364,18 @@ def logsumexp(a, axis=None, b=None, keepdims=False, return_sign=False, where=Non
     shape = np.broadcast_shapes(a.shape, np.shape(b), np.shape(where))
     axes, mask = _axes(axis, len(shape)), _mask(where, shape)
     x, weights = np.where(mask, wide(a), -np.inf), np.where(mask, 1 if b is None else wide(b), 0)
-    logs = np.where(weights == 0, -np.inf, x + np.log(abs(weights)))
+    top = np.max(x, axes, initial=-np.inf, where=weights != 0, keepdims=True)
+    top = np.where(
+        np.isfinite(top) & (b is not None), top, 0
+    )  # Else log(b) could be lost beside it.
+    logs = np.where(weights == 0, -np.inf, x - top + np.log(abs(weights)))
     blur = 0 if b is None else 1 + abs(np.log(abs(weights) + (weights == 0))).max() / 8
     p, _, value = _distribution(logs, axes, blur)
     # What is left of the sum once terms of opposite signs have cancelled.
     left = 1 if b is None else np.sum(p.value * np.sign(weights), axes, keepdims=True)
     condition = _ratio(1, abs(left))
-    value = Exact(value.value + np.log(abs(left)), value.size * condition)
+    gap = x - top - value.value - np.log(abs(left))
+    value = Exact(top + value.value + np.log(abs(left)), abs(top) + value.size * condition)
     sign = np.sign(left) * (value.value > -np.inf)
     own = a if b is None else np.zeros((), jnp.promote_types(a.dtype, b.dtype))
     outputs = [value, Exact(sign, 0.0)]
@@ -370,8 +385,8 @@ def logsumexp(a, axis=None, b=None, keepdims=False, return_sign=False, where=Non
     def pull(dvalue, dsign=None):
         dvalue = wide(dvalue).reshape(sign.shape) * sign
         da = p.through(lambda share: share * np.sign(weights) * condition * dvalue)
-        db = np.where(mask & (sign != 0), np.exp(x - value.value) * dvalue, 0)
-        size = abs(db) * (1 + np.where(db == 0, 0, abs(x - value.value)) + condition * (1 + blur))
+        db = np.where(mask & (sign != 0), np.exp(gap) * dvalue, 0)
+        size = abs(db) * (1 + np.where(db == 0, 0, abs(gap)) + condition * (1 + blur))
         gradients = {"a": Exact(da.value, da.size * np.maximum(condition, 1)), "b": Exact(db, size)}
         return {"a": _summed_for(a, gradients["a"]), "b": _summed_for(b, gradients["b"])}
 

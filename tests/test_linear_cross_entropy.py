@@ -1,0 +1,118 @@
+"""`linear_cross_entropy`: its values and gradients, and what they cost."""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+from agreement import assert_agrees, values_and_gradients
+from reference import assert_close
+from samples import classes_for, every_loss_option, noise, probabilities
+
+import jnorm
+
+FEATURES, CLASSES = 12, 70
+
+
+def inputs_for(tokens, dtype="float32", **options):
+    kernel = noise(FEATURES, CLASSES, dtype=dtype, spread=0.5)
+    return {
+        "hidden": noise(*tokens, FEATURES, dtype=dtype),
+        "kernel": kernel.T if options.get("transpose_kernel") else kernel,
+        "labels": classes_for(tokens, CLASSES),
+    } | options
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        pytest.param(inputs_for(()), id="one token"),
+        pytest.param(
+            inputs_for((2, 3, 5), transpose_kernel=True, chunk_size=7, reduction="sum"), id="tied"
+        ),
+        pytest.param(
+            inputs_for((23,), bias=noise(CLASSES), chunk_size=5, reduction="none", return_aux=True),
+            id="each token",
+        ),
+        pytest.param(
+            inputs_for((3, 7), chunk_size=4, **every_loss_option((3, 7), CLASSES)), id="options"
+        ),
+        pytest.param(
+            inputs_for((11,), labels=probabilities(11, CLASSES), chunk_size=3, precision="highest"),
+            id="probabilities",
+        ),
+        pytest.param(inputs_for((23,), "bfloat16", bias=noise(CLASSES)), id="bfloat16"),
+    ],
+)
+def test_values_and_gradients(arguments, implementation):
+    assert_agrees("linear_cross_entropy", **arguments, implementation=implementation)
+
+
+def test_float64(implementation, x64):
+    arguments = inputs_for((9,), "float64", chunk_size=4)
+    assert_agrees("linear_cross_entropy", **arguments, implementation=implementation)
+
+
+def test_a_bias_can_rule_classes_out(implementation):
+    """Class 0 among them, which is the label of the tokens that fill the last chunk."""
+    bias = np.where(np.arange(CLASSES) % 9 == 0, -np.inf, 0).astype(np.float32)
+    arguments = inputs_for((7,), labels=np.arange(1, 8), bias=bias, chunk_size=4)
+    assert_agrees("linear_cross_entropy", **arguments, implementation=implementation)
+
+
+@pytest.mark.parametrize("reduction", ["sum", "none"])
+def test_parameter_gradients_are_summed_in_float32(reduction, implementation):
+    """A bfloat16 sum of 1024 equal terms would stall after 256 of them."""
+    _, gradients = values_and_gradients(
+        "linear_cross_entropy",
+        [1],
+        hidden=np.ones((1024, 1), "bfloat16"),
+        kernel=np.zeros((1, 2), "bfloat16"),
+        bias=np.zeros(2, "bfloat16"),
+        labels=np.zeros(1024, np.int32),
+        chunk_size=1,
+        reduction=reduction,
+        implementation=implementation,
+    )
+    assert_close(gradients["kernel"], [[-512, 512]])
+    assert_close(gradients["bias"], [-512, 512])
+
+
+@pytest.mark.parametrize(
+    ("wrt", "options", "products"),
+    [
+        ((), {}, 1),
+        ((0, 1), {"return_aux": True}, 3),
+        ((0,), {}, 2),
+        ((0, 1), {"reduction": "none"}, 4),
+    ],
+)
+def test_how_many_matrix_products_run(wrt, options, products):
+    hidden, kernel, labels = inputs_for((64,)).values()
+
+    def loss(hidden, kernel):
+        result = jnorm.linear_cross_entropy(hidden, kernel, labels, chunk_size=16, **options)
+        return jax.tree.leaves(result)[0].sum()
+
+    program = jax.jit(jax.value_and_grad(loss, wrt) if wrt else loss).lower(hidden, kernel)
+    assert len(re.findall(r"\bdot\(", program.compile().as_text())) == products
+
+
+def test_a_language_model_head_never_holds_all_its_logits():
+    optax = pytest.importorskip("optax")
+    tokens, features, classes = 16384, 2048, 128256
+    shapes = [
+        ((tokens, features), "float32"),
+        ((features, classes), "float32"),
+        ((tokens,), "int32"),
+    ]
+
+    def temporary_bytes(loss):
+        program = jax.jit(jax.value_and_grad(loss, (0, 1)))
+        compiled = program.lower(*(jax.ShapeDtypeStruct(*shape) for shape in shapes)).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    def unfused(hidden, kernel, labels):
+        return optax.softmax_cross_entropy_with_integer_labels(hidden @ kernel, labels).mean()
+
+    assert temporary_bytes(jnorm.linear_cross_entropy) <= temporary_bytes(unfused) / 8
