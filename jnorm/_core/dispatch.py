@@ -1,6 +1,7 @@
 """Chooses between a kernel and XLA, when the platform and the devices are known."""
 
 import contextvars
+import dataclasses
 import functools
 import importlib
 import os
@@ -92,7 +93,14 @@ def run(
                 reason,
             )
         )
+    # On an accelerator a branch stalls the queue, and across devices its test is a collective.
+    call = _with_branches(call, site == Site("cpu", sees_one_device=True, is_exported=False))
     return outputs or sharding.partitioned_by_xla(phase, call, results, operands)
+
+
+def _with_branches(call: Call, are_cheap: bool) -> Call:
+    row = dataclasses.replace(call.row, can_branch=are_cheap and not call.row.named.names)
+    return dataclasses.replace(call, row=row)
 
 
 def _reason_to_stay_plain(phase: Callable[..., list[Array]], call: Call) -> str | None:
@@ -129,6 +137,7 @@ def _with_kernels(
 def _on_one_device(
     site: Site, call: Call, results: Sequence[Slot], operands: phases.Operands
 ) -> list[Array]:
-    backend, job = backend_for(site.platform), phases.kernel_job(call, results, operands)
+    backend = backend_for(site.platform)
+    job = phases.kernel_job(_with_branches(call, backend.can_branch), results, operands)
     backend.check(job, forced=call.implementation == "kernel")
     return plan.run(job, backend.launch)

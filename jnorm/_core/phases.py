@@ -14,7 +14,7 @@ from jnorm._kernels import graph
 from jnorm._kernels.layout import Target
 from jnorm._kernels.plan import Job
 from jnorm._kernels.reductions import SUM
-from jnorm._kernels.row import Row, summed_axes
+from jnorm._kernels.row import ArrayRow, Row, summed_axes
 
 # The forward takes (inputs,), the backward (saved, cotangents) and the tangent (saved, tangents).
 Operands = tuple[Values, ...]
@@ -43,16 +43,17 @@ def forward(call: Call, results: Sequence[Slot], inputs: Values) -> list[Array]:
 
 
 def backward(call: Call, results: Sequence[Slot], saved: Values, cotangents: Values) -> list[Array]:
-    shares, shape = (
-        _run_op(call.op, call.working_dtype, call.row, (saved, cotangents)),
-        call.row.shape,
-    )
-    return [
-        jnp.broadcast_to(shares[slot.name], shape)
-        .sum(summed_axes(shape, slot.shape), keepdims=True)
-        .astype(slot.dtype)
-        for slot in results
-    ]
+    shares = _run_op(call.op, call.working_dtype, call.row, (saved, cotangents))
+
+    def summed(slot: Slot) -> Array:
+        share, axes = shares[slot.name], summed_axes(call.row.shape, slot.shape)
+        total = jnp.broadcast_to(share, call.row.shape)
+        if share.shape == call.row.reduced_shape and set(call.row.axes) <= set(axes):
+            # XLA would add up a row's equal shares one by one, and lose digits.
+            total = share * ArrayRow(call.row.shape, call.row.axes).width(share.dtype)
+        return total.sum(axes, keepdims=True).astype(slot.dtype)
+
+    return [summed(slot) for slot in results]
 
 
 def tangent(call: Call, results: Sequence[Slot], saved: Values, tangents: Values) -> list[Array]:
@@ -99,12 +100,15 @@ def kernel_job(call: Call, results: Sequence[Slot], operands: Operands) -> Job:
 
 def _graphs(call: Call, operands: Operands) -> Any:
     leaves, tree = jax.tree.flatten(operands)
-    return _trace_op(call.op, call.working_dtype, tree, tuple(leaf.dtype for leaf in leaves))
+    row = graph.TracedRow(call.row.can_branch)
+    return _trace_op(call.op, call.working_dtype, row, tree, tuple(leaf.dtype for leaf in leaves))
 
 
 @functools.lru_cache(maxsize=1024)
-def _trace_op(op: RowOp, working_dtype: np.dtype, tree: Any, dtypes: tuple[np.dtype, ...]) -> Any:
+def _trace_op(
+    op: RowOp, working_dtype: np.dtype, row: Row, tree: Any, dtypes: tuple[np.dtype, ...]
+) -> Any:
     return graph.trace_tree(
-        lambda *leaves: _run_op(op, working_dtype, graph.TracedRow(), tree.unflatten(leaves)),
+        lambda *leaves: _run_op(op, working_dtype, row, tree.unflatten(leaves)),
         dtypes,
     )

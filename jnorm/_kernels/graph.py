@@ -31,6 +31,7 @@ class Node:
     - "input" (`param` is its position), "constant" (its value), "width" and "index";
     - "convert" and "bitcast", to `dtype`;
     - "reduce" (`param` is the `Reduction`), whose state is read through "part" (a position);
+    - "shortcut", of (is_safe, quick, careful): see `Row.shortcut`;
     - "unknown" (`param` names the primitive), which leaves the whole job to XLA.
     """
 
@@ -93,13 +94,17 @@ def apply_elementwise(value: Node, args: Sequence[Array]) -> Array:
     return ELEMENTWISE[value.op](*jnp.broadcast_arrays(*args))
 
 
-def walk(roots: Iterable[Node], stop: Container[Node] = ()) -> list[Node]:
-    """Every node that `roots` need, arguments first. Nodes in `stop` count as leaves."""
+def walk(roots: Iterable[Node], stop: Container[Node] = (), careful: bool = True) -> list[Node]:
+    """Every node that `roots` need, arguments first.
+
+    Nodes in `stop` count as leaves. `careful=False` leaves out the careful side of shortcuts.
+    """
     seen: dict[Node, None] = {}
 
     def visit(value: Node) -> None:
         if value not in seen:
-            for arg in () if value in stop else value.args:
+            args = value.args[:2] if value.op == "shortcut" and not careful else value.args
+            for arg in () if value in stop else args:
                 visit(arg)
             seen[value] = None
 
@@ -130,7 +135,19 @@ _row_p.def_abstract_eval(
 )
 
 
+@dataclasses.dataclass(frozen=True)
 class TracedRow(Row):
+    can_branch: bool = False
+
+    def shortcut(self, is_safe: Array, quick: State, careful: Callable[[], State]) -> State:
+        if not self.can_branch:
+            return careful()
+        pairs = zip(quick, careful(), strict=True)
+        return tuple(
+            _row_p.bind(is_safe, *pair, what="shortcut", dtypes=(pair[0].dtype,))[0]
+            for pair in pairs
+        )
+
     def reduce(self, reduction: Reduction, *values: Array) -> State:
         dtypes = (values[0].dtype,) * len(reduction.identity)
         return tuple(_row_p.bind(*values, what=reduction, dtypes=dtypes))
@@ -189,7 +206,7 @@ def _read_equation(eqn: Any, args: list[Node]) -> Sequence[Node]:
         case "row" if isinstance(params["what"], Reduction):
             return reduced(params["what"], args)
         case "row":
-            return [node(params["what"], (), dtype)]
+            return [node(params["what"], args, dtype)]
         case "broadcast_in_dim" | "reshape" | "squeeze" | "copy" | "stop_gradient":
             return args
         case "convert_element_type":

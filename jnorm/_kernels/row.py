@@ -35,6 +35,14 @@ class Row(abc.ABC):
     def round_to(self, value: Array, dtype: DTypeLike) -> Array:
         """Rounds to the precision of `dtype` and keeps the type. For forward passes only."""
 
+    def shortcut(self, is_safe: Array, quick: State, careful: Callable[[], State]) -> State:
+        """Values for each row: `quick` where `is_safe`, else `careful()`.
+
+        `careful` must be right for every row. Where branches are cheap, its passes run only when
+        some row needs them. Elsewhere, and in higher derivatives, it always runs.
+        """
+        return careful()
+
     def zero_with_slope(self, value: Array) -> Array:
         """0, with the derivative of `value`: for a `where` that must not bend a second derivative.
 
@@ -93,6 +101,7 @@ class ArrayRow(Row):
     shape: Shape
     axes: tuple[int, ...]
     named: NamedAxes = NamedAxes()
+    can_branch: bool = False
 
     @property
     def reduced_shape(self) -> Shape:
@@ -116,6 +125,18 @@ class ArrayRow(Row):
         last = self.axes[-1]
         shape = tuple(n if axis == last else 1 for axis, n in enumerate(self.shape))
         return lax.broadcasted_iota(np.int32, shape, last)
+
+    def shortcut(self, is_safe: Array, quick: State, careful: Callable[[], State]) -> State:
+        if not self.can_branch:
+            return careful()
+
+        def choose(others: State) -> State:
+            pairs = zip(quick, others, strict=True)
+            return tuple(
+                jnp.broadcast_to(jnp.where(is_safe, *pair), self.reduced_shape) for pair in pairs
+            )
+
+        return lax.cond(is_safe.all(), lambda: choose(quick), lambda: choose(careful()))
 
     def zero_with_slope(self, value: Array) -> Array:
         # Not a custom_jvp, which JAX 0.10 drops when it splits a scan.

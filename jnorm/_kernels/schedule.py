@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 import numpy as np
 from jax import Array
@@ -69,8 +69,12 @@ class Kernel:
     rows_are_strided: bool = False
 
     @functools.cached_property
+    def roots(self) -> list[Node]:
+        return [value for output in self.outputs for value in output.nodes]
+
+    @functools.cached_property
     def nodes(self) -> list[Node]:
-        return walk(value for output in self.outputs for value in output.nodes)
+        return walk(self.roots)
 
     @functools.cached_property
     def per_row(self) -> frozenset[Node]:
@@ -87,7 +91,7 @@ class Kernel:
     @functools.cached_property
     def passes(self) -> list[Pass]:
         """Reductions run as early as they can, and every output is written in the last pass."""
-        groups = reduction_rounds(self.nodes)
+        groups = reduction_rounds(self.roots)
         written = tuple(output for output in self.outputs if output.kind is not Kind.ROW)
         if not written:
             return [Pass(group, ()) for group in groups]
@@ -96,14 +100,27 @@ class Kernel:
         return [Pass(group, written if i == last else ()) for i, group in enumerate(groups)]
 
 
-def reduction_rounds(roots: Sequence[Node]) -> list[tuple[Node, ...]]:
-    """The "reduce" nodes under `roots`, grouped so that each needs only earlier groups."""
+def reduction_rounds(roots: Sequence[Node], known: Container[Node] = ()) -> list[tuple[Node, ...]]:
+    """The "reduce" nodes that `roots` need unless a shortcut fails, each group after the last."""
     depths: dict[Node, int] = {}
-    evaluate(roots, depths, lambda value, args: max(args, default=0) + (value.op == "reduce"))
+    for value in walk(roots, known, careful=False):
+        if value not in known:
+            args = value.args[:2] if value.op == "shortcut" else value.args
+            depths[value] = max((depths.get(arg, 0) for arg in args), default=0) + (
+                value.op == "reduce"
+            )
     return [
         tuple(value for value, depth in depths.items() if value.op == "reduce" and depth == level)
         for level in range(1, max(depths.values(), default=0) + 1)
     ]
+
+
+def next_shortcuts(roots: Sequence[Node], known: Container[Node], graph: list[Node]) -> list[Node]:
+    """The first shortcut that `roots` still need, with all in `graph` that share its passes."""
+    for value in walk(roots, known, careful=False):
+        if value.op == "shortcut" and value not in known:
+            return [v for v in graph if v.op == "shortcut" and v.args[0] is value.args[0]]
+    return []
 
 
 @dataclasses.dataclass(frozen=True)

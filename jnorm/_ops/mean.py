@@ -84,10 +84,15 @@ class Mean(RowOp):
 
     def forward(self, row: Row, x: Array, mask: Array | None = None) -> tuple[Values, Values]:
         x = keep(mask, x.astype(working_dtype(inexact(x.dtype), self.dtype)))
-        # One sum may overflow and the other may underflow, but never both.
-        total, shrunk = row.sum(x), row.sum(x * (1 / _HEADROOM))
-        count, fits = count_of(row, mask, x.dtype), jnp.isfinite(total)
-        value = jnp.where(fits, total, shrunk) / jnp.where(fits, count, count / _HEADROOM)
+        total, count = row.sum(x), count_of(row, mask, x.dtype)
+        fits = jnp.isfinite(total)
+
+        def careful() -> tuple[Array]:
+            # One sum may overflow and the other may underflow, but never both.
+            either = jnp.where(fits, total, row.sum(x * (1 / _HEADROOM)))
+            return (either / jnp.where(fits, count, count / _HEADROOM),)
+
+        (value,) = row.shortcut(fits, (total / count,), careful)
         return {}, {"mean": value.astype(self.dtype)} | ({} if mask is None else {"count": count})
 
     def backward(

@@ -4,19 +4,12 @@ import dataclasses
 from typing import Any, Literal
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jnorm._core.op import RowOp, Values
 from jnorm._kernels.row import Row
 from jnorm._ops.masks import count_of, keep
-
-
-def _rescaling(magnitude: Array) -> Array:
-    """A power of two that keeps the squares of this magnitude, and their sum, in range."""
-    limit, factor = (2.0**40, 2.0**80) if magnitude.dtype == np.float32 else (2.0**400, 2.0**700)
-    small = jnp.where(magnitude < 1 / limit, factor, jnp.ones_like(magnitude))
-    return jnp.where(magnitude > limit, 1 / factor, small)
+from jnorm._ops.moments import find_moments
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,33 +74,26 @@ class Norm(RowOp):
         share = 1 / jnp.maximum(count_of(row, mask, x.dtype), 1)
         statistics = {"gain": jnp.sqrt(share)} if self.kind == "l2" else {}
         floor = epsilon * statistics["gain"] if self.kind == "l2" else jnp.sqrt(epsilon)
-        if self.kind == "layer":
-            low, high = row.min(keep(mask, x, np.inf)), row.max(keep(mask, x, -np.inf))
-            width = jnp.maximum(row.width(x.dtype), 1)  # Unlike a mask's count, it takes no pass.
-            rough = row.sum(keep(mask, x) * (1 / width)) * (width * share)
-            # The clamp makes the centre of a constant row exact.
-            rough = jnp.where(low <= high, jnp.clip(rough, low, high), rough)
-            x, magnitude = x - rough, high - low
-        else:
-            magnitude = row.max(abs(keep(mask, x)))
-        factor = _rescaling(jnp.maximum(magnitude, floor))
-        x = x * factor
-        # The minimum does not bind. It stops XLA from squaring `factor` first, which overflows.
-        floor = jnp.minimum(floor * factor, float(jnp.finfo(x.dtype).max))
-        variance = row.sum(jnp.square(keep(mask, x))) * share
-        if self.kind == "layer":
-            drift = row.sum(keep(mask, x)) * share  # What rounding `rough` lost.
-            x, variance = x - drift, jnp.maximum(variance - drift * drift, 0)
-            statistics["mean"] = rough + drift / factor
-        if self.with_variance:
-            statistics["variance"] = variance * (1 / factor) * (1 / factor)
         combine = jnp.maximum if self.kind == "l2" else jnp.add
-        square = combine(variance, floor * floor)
-        inverse = jnp.where(square == 0, 0, lax.rsqrt(square))
-        rstd = inverse * factor
-        # Past 8e37 this underflows, and the backward must not take the row for a constant one.
-        lost = (inverse > 0) & (rstd < float(jnp.finfo(x.dtype).tiny))
-        return x * inverse, statistics | {"rstd": jnp.where(lost, np.nan, rstd)}
+        moments = find_moments(row, x, mask, share, floor, combine, centred=self.kind == "layer")
+        statistics["rstd"] = moments.rstd
+        if self.with_variance:
+            statistics["variance"] = moments.variance
+        if self.kind != "layer":
+            return x * moments.rstd, statistics
+        return (x - moments.centre) * moments.rstd - moments.drift, statistics | {
+            "mean": moments.mean
+        }
+
+    def _drift(self, row: Row, rough: Array, share: Array, offset: Array) -> Array:
+        """What rounding the saved mean did to the normalised row."""
+
+        def measured() -> tuple[Array]:
+            return (row.sum(rough) * share,)
+
+        if not self.silu:  # The sum shares a pass with the others.
+            return measured()[0]
+        return row.shortcut(abs(offset) <= 4, (jnp.zeros_like(offset),), measured)[0]
 
     def backward(
         self,
@@ -124,14 +110,13 @@ class Norm(RowOp):
         share = 1 / jnp.maximum(count_of(row, mask, total.dtype), 1)
         centred = keep(hiding, total if mean is None else keep(hiding, total) - mean)
         rough = centred * rstd
-        # The saved mean is rounded. Correcting it needs no pass of its own.
-        drift = None if mean is None else row.sum(keep(mask, rough)) * share
+        drift = None if mean is None else self._drift(row, keep(mask, rough), share, mean * rstd)
         unit = rough if drift is None else rough - drift
 
-        dy = keep(hiding, cotangents.get("y", jnp.zeros_like(total)))
+        dy = cotangents.get("y", jnp.zeros_like(total))
         if self.silu:
             dy = dy * silu_slope(affine(unit, scale, saved.get("bias")))
-        dunit = affine(dy, saved.get("gain", scale), None)
+        dunit = keep(hiding, affine(dy, saved.get("gain", scale), None))
 
         # The gradient is rstd * (dunit - level - unit * slope), for two numbers a row.
         slope, level = row.sum(dunit * rough), None
@@ -149,18 +134,23 @@ class Norm(RowOp):
         else:
             depsilon = -0.5 * (slope * rstd) * rstd
         pull = unit * slope if level is None else unit * slope + level * share
-        dtotal = rstd * (dunit - keep(mask, pull))
+        through_unit, direct = dunit - keep(mask, pull), []
 
         if "mean" in cotangents:
-            dtotal = dtotal + keep(mask, cotangents["mean"] * share)
+            direct.append(keep(mask, cotangents["mean"] * share))
         if "variance" in cotangents:
             deviation = centred - row.sum(keep(mask, centred)) * share
-            dtotal = dtotal + keep(mask, deviation) * (cotangents["variance"] * (2 * share))
+            direct.append(keep(mask, deviation * (cotangents["variance"] * (2 * share))))
         if "total" in cotangents:
-            dtotal = dtotal + cotangents["total"]
-        gradients = {"x": dtotal, "addend": dtotal, "scale": dy * unit, "bias": dy}
+            direct.append(cotangents["total"])
+        dtotal = sum(direct, keep(hiding, rstd * through_unit))
+        gradients = {"x": dtotal, "addend": dtotal}
+        gradients |= {"scale": keep(hiding, dy * unit), "bias": keep(hiding, dy)}
         if alpha is not None:
-            gradients |= {"x": dtotal * alpha, "alpha": dtotal * keep(hiding, saved["x"])}
+            # Not dtotal * x: where x is huge, dtotal may have underflowed.
+            shown = keep(hiding, saved["x"])
+            dalpha = sum((term * shown for term in direct), through_unit * (rstd * shown))
+            gradients |= {"x": dtotal * alpha, "alpha": dalpha}
         return gradients | {"epsilon": keep(mask, depsilon)}
 
 

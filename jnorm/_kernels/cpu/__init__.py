@@ -14,6 +14,8 @@ _LARGE = 1 << 15
 
 
 class CpuBackend:
+    can_branch = True
+
     def check(self, job: Job, forced: bool) -> None:
         if not forced and job.size < _LARGE and (job.is_light or job.fused_split is None):
             raise Unsupported("XLA is faster on an array this small")

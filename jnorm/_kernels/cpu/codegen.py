@@ -13,16 +13,20 @@ import numpy as np
 from llvmlite import ir
 
 from jnorm._kernels.cpu.builder import I1, I32, I64, POINTER, VOID, Builder, Value, as_i64
+from jnorm._kernels.cpu.elementary import FUNCTIONS
 from jnorm._kernels.cpu.machine import Machine
 from jnorm._kernels.cpu.runtime import DISPATCH
 from jnorm._kernels.cpu.vectors import F64, Vectors, fusable_products, sequence
 from jnorm._kernels.graph import Node, input_node, reduced, walk
 from jnorm._kernels.reductions import Reduction
-from jnorm._kernels.schedule import Kernel, Kind, Output, Pass
+from jnorm._kernels.schedule import Kernel, Kind, Output, Pass, next_shortcuts, reduction_rounds
 
 _GROUP_BYTES = 16 << 10  # A group of rows stays in the first-level cache between its passes.
-_PREFETCH_BYTES = 256 << 10  # Fetching a longer row early would evict the current one.
+_AHEAD = 4096, 2048  # Bytes by which to prefetch reads, and writes.
 _LONGEST_CHAIN = 128  # Longer sums are made in two levels, or their rounding errors pile up.
+
+_KEPT_BYTES = 64 << 10  # Of stack, for each slow value that a later pass needs again.
+_SLOW = frozenset(FUNCTIONS) - {"rsqrt"}
 
 States = list[list[Value]]
 
@@ -31,6 +35,13 @@ class _Buffer(NamedTuple):
     start: Value
     row_stride: Value
     dtype: np.dtype
+
+
+class _Group(NamedTuple):
+    first: Value
+    count: Value
+    present: Value | None  # Which lanes hold a row, unless a group is one row.
+    known: dict[Node, Value]
 
 
 def source(kernel: Kernel, machine: Machine, name: str) -> str:
@@ -53,6 +64,10 @@ def row_bytes(kernel: Kernel) -> int:
     return kernel.width * max(1, sum(dtype.itemsize for dtype in read + written))
 
 
+def _per_element(kernel: Kernel) -> list[Node]:
+    return [value for value in kernel.nodes if value not in kernel.per_row]
+
+
 @dataclasses.dataclass(frozen=True)
 class _Tiling:
     lanes: int  # Elements a step: several registers, so that sums do not wait for one another.
@@ -63,7 +78,10 @@ class _Tiling:
     def of(cls, kernel: Kernel, machine: Machine) -> "_Tiling":
         is_double = any(value.dtype == F64 for value in kernel.nodes)
         register = machine.vector_bytes // (8 if is_double else 4)
-        lanes = min(max(2 * register, 8 if is_double else 16), 1 << (kernel.width - 1).bit_length())
+        # An exp is one long chain of steps, so it takes more registers to fill the pipelines.
+        registers = 4 if any(value.op in _SLOW for value in _per_element(kernel)) else 2
+        step = max(registers * register, 8 if is_double else 16)
+        lanes = min(step, 1 << (kernel.width - 1).bit_length())
         fitting = max(1, _GROUP_BYTES // row_bytes(kernel))
         return cls(lanes, min(register, lanes), min(register, 1 << fitting.bit_length() - 1))
 
@@ -72,9 +90,7 @@ class _BlockWriter:
     def __init__(self, kernel: Kernel, machine: Machine, builder: Builder) -> None:
         self.kernel, self.b, self.vectors = kernel, builder, Vectors(builder, machine)
         self.tiling = _Tiling.of(kernel, machine)
-        self.fusable = fusable_products(kernel.nodes) - {
-            value for output in kernel.outputs for value in output.nodes
-        }
+        self.fusable = fusable_products(kernel.nodes) - set(kernel.roots)
         addresses, row_strides, self.rows = builder.function.args
         positions = iter(range(0, 1 << 30, 8))
 
@@ -85,6 +101,21 @@ class _BlockWriter:
 
         self.inputs = {input_node(i, x.dtype): buffer(x.dtype) for i, x in enumerate(kernel.inputs)}
         self.outputs = {out: [buffer(dtype) for dtype in out.dtypes] for out in kernel.outputs}
+        self.padded_width = -(-kernel.width // self.tiling.lanes) * self.tiling.lanes
+        self.kept = self._reserve_for_reuse()
+
+    def _reserve_for_reuse(self) -> dict[Node, tuple[Pass, _Buffer]]:
+        """Scratch rows for slow values that several passes need, with the pass that fills each."""
+        kept, passes = {}, self.kernel.passes
+        for value in _per_element(self.kernel):
+            users = [step for step in passes if value in walk(step.roots, self.kernel.per_row)]
+            size = self.padded_width * value.dtype.itemsize
+            if value.op in _SLOW and len(users) > 1 and self.tiling.group * size <= _KEPT_BYTES:
+                kept[value] = (
+                    users[0],
+                    _Buffer(self.b.stack(self.tiling.group * size), I64(size), value.dtype),
+                )
+        return kept
 
     def write(self) -> None:
         if any(output.reduction for output in self.outputs):
@@ -121,25 +152,50 @@ class _BlockWriter:
             numbers = b.add(vectors.splat(b.ptrtoint(start, I64), size), offsets)
             return b.inttoptr(numbers, ir.VectorType(POINTER, size))
 
-        by_row: dict[Node, Value] = {}
+        group = _Group(first, count, present, {})
         for (value, buffer), operand in zip(self.inputs.items(), self.kernel.inputs, strict=True):
             if not operand.spans_width and operand.spans_rows:
-                by_row[value] = vectors.load(addresses(buffer), value.dtype, size, present)
+                group.known[value] = vectors.load(addresses(buffer), value.dtype, size, present)
             elif not operand.spans_width:
-                by_row[value] = vectors.load_splat(buffer.start, value.dtype, size)
+                group.known[value] = vectors.load_splat(buffer.start, value.dtype, size)
         for step in self.kernel.passes:
-            self._pass(step, first, count, by_row)
+            self._pass(step, group)
         for output, (buffer, *_) in self.outputs.items():
             if output.kind is Kind.ROW:
-                (result,) = vectors.compute(output.nodes, by_row, size, self.fusable)
-                vectors.store(addresses(buffer), result, present)
+                vectors.store(addresses(buffer), self._by_row(output.nodes, group)[0], present)
 
-    def _pass(self, step: Pass, first: Value, count: Value, by_row: dict[Node, Value]) -> None:
-        """Runs one pass over each row of a group, and adds what it reduces to `by_row`."""
+    def _by_row(self, roots: Sequence[Node], group: _Group) -> list[Value]:
+        """Values with a lane for each row of the group."""
+        while shortcuts := next_shortcuts(roots, group.known, self.kernel.nodes):
+            self._take_shortcuts(shortcuts, group)
+        return self.vectors.compute(roots, group.known, self.tiling.group, self.fusable)
+
+    def _take_shortcuts(self, shortcuts: list[Node], group: _Group) -> None:
+        b, careful = self.b, [value.args[2] for value in shortcuts]
+        is_safe, *quick = self._by_row(
+            [shortcuts[0].args[0], *(v.args[1] for v in shortcuts)], group
+        )
+        unsafe = (
+            b.not_(is_safe) if group.present is None else b.and_(b.not_(is_safe), group.present)
+        )
+        lanes, before = ir.IntType(self.tiling.group), b.block
+        with b.if_then(b.icmp_unsigned("!=", b.bitcast(unsafe, lanes), lanes(0)), likely=False):
+            inside = group._replace(known=dict(group.known))
+            for reductions in reduction_rounds(careful, inside.known):
+                self._pass(Pass(reductions, ()), inside)
+            pairs = zip(quick, self._by_row(careful, inside), strict=True)
+            chosen, after = [b.select(is_safe, *pair) for pair in pairs], b.block
+        for value, skipped, taken in zip(shortcuts, quick, chosen, strict=True):
+            group.known[value] = b.phi(skipped.type)
+            group.known[value].add_incoming(skipped, before)
+            group.known[value].add_incoming(taken, after)
+
+    def _pass(self, step: Pass, group: _Group) -> None:
+        """Runs one pass over each row of a group, and adds what it reduces to `group.known`."""
         b, vectors, tiling, per_row = self.b, self.vectors, self.tiling, self.kernel.per_row
         needed = [v for v in walk(step.roots, per_row) if v in per_row and v.op != "constant"]
         scalars = {value: b.stack(tiling.group * value.dtype.itemsize) for value in needed}
-        computed = vectors.compute(needed, by_row, tiling.group, self.fusable)
+        computed = self._by_row(needed, group)
         for slot, vector in zip(scalars.values(), computed, strict=True):
             vectors.store(slot, vector)
         gathered = tiling.group * tiling.register
@@ -155,18 +211,20 @@ class _BlockWriter:
                 )
                 for value, slot in scalars.items()
             }
-            states = self._sweep(step, b.add(first, i), known)
+            states = self._sweep(step, b.add(group.first, i), i, known)
             for value, state, slots in zip(step.reductions, states, partials, strict=True):
                 for part, slot in zip(
                     self._fold(value, state, tiling.register), slots, strict=True
                 ):
                     vectors.store(b.at(slot, i, tiling.register * value.dtype.itemsize), part)
 
-        b.loop(0, count, one_row) if tiling.group > 1 else one_row(I64(0))
+        b.loop(0, group.count, one_row) if tiling.group > 1 else one_row(I64(0))
         for value, slots in zip(step.reductions, partials, strict=True):
             state = [vectors.load(slot, value.dtype, gathered) for slot in slots]
             parts = reduced(value.param, value.args)
-            by_row.update(zip(parts, self._fold(value, state, tiling.group, True), strict=True))
+            group.known.update(
+                zip(parts, self._fold(value, state, tiling.group, True), strict=True)
+            )
 
     def _fold(
         self, value: Node, state: list[Value], lanes: int, adjacent: bool = False
@@ -187,7 +245,7 @@ class _BlockWriter:
     ) -> list[Value]:
         return self.vectors.call(reduction.merge_flat, dtype, *a, *b)
 
-    def _sweep(self, step: Pass, row: Value, scalars: dict[Node, Value]) -> States:
+    def _sweep(self, step: Pass, row: Value, in_group: Value, scalars: dict[Node, Value]) -> States:
         """One pass along one row. Gives the state of each reduction, lane by lane."""
         b, vectors, lanes = self.b, self.vectors, self.tiling.lanes
         leaves = [
@@ -204,9 +262,16 @@ class _BlockWriter:
                 else:
                     address = self._address(self.inputs[value], row, column)
                     known[value] = vectors.load(address, value.dtype, lanes, mask)
-            if step is self.kernel.passes[-1]:
-                self._prefetch_next_group(row, column)
+            for value, (maker, buffer) in self.kept.items():
+                if step in self.kernel.passes[self.kernel.passes.index(maker) + 1 :]:
+                    known[value] = vectors.load(
+                        self._address(buffer, in_group, column), value.dtype, lanes
+                    )
+            self._prefetch(step, row, column)
             vectors.compute(step.roots, known, lanes, self.fusable)
+            for value, (maker, buffer) in self.kept.items():
+                if step is maker:
+                    vectors.store(self._address(buffer, in_group, column), known[value])
             for output in step.outputs:
                 self._write(output, [known[value] for value in output.nodes], row, column, mask)
             return [
@@ -247,16 +312,17 @@ class _BlockWriter:
         for address, value in zip(addresses, values, strict=True):
             self.vectors.store(address, value, mask)
 
-    def _prefetch_next_group(self, row: Value, column: Value) -> None:
-        """Later passes work from cache, which would leave the memory bus idle."""
-        if len(self.kernel.passes) == 1 or row_bytes(self.kernel) > _PREFETCH_BYTES:
-            return
-        ahead = self.b.add(row, I64(self.tiling.group))
-        for buffer, operand in zip(self.inputs.values(), self.kernel.inputs, strict=True):
-            if operand.spans_width and operand.spans_rows:
-                for line in range(0, self.tiling.lanes * operand.dtype.itemsize, 64):
-                    address = self.b.at(self._address(buffer, ahead, column), line)
-                    self.b.external("llvm.prefetch.p0", VOID, address, I32(0), I32(2), I32(1))
+    def _prefetch(self, step: Pass, row: Value, column: Value) -> None:
+        """Keeps the memory bus busy across passes and page boundaries. It cannot fault."""
+        streams = []
+        if step is self.kernel.passes[0]:
+            pairs = zip(self.inputs.values(), self.kernel.inputs, strict=True)
+            streams += [(x, 0) for x, kind in pairs if kind.spans_width and kind.spans_rows]
+        streams += [(self.outputs[out][0], 1) for out in step.outputs if out.kind is Kind.ELEMENT]
+        for buffer, is_write in streams:
+            for line in range(0, self.tiling.lanes * buffer.dtype.itemsize, 64):
+                address = self.b.at(self._address(buffer, row, column), line + _AHEAD[is_write])
+                self.b.external("llvm.prefetch.p0", VOID, address, I32(is_write), I32(3), I32(1))
 
     def _along_row(
         self, one_step: Callable[[Value, Value | None, States], States], reductions: Sequence[Node]

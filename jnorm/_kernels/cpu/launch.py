@@ -12,13 +12,14 @@ import numpy as np
 from jax import Array
 
 from jnorm._kernels.cpu import codegen, ffi_abi, machine, runtime
-from jnorm._kernels.graph import Unsupported
+from jnorm._kernels.graph import Unsupported, input_node
+from jnorm._kernels.reductions import SUM
 from jnorm._kernels.row import Shape
-from jnorm._kernels.schedule import Grid, Kernel, Kind
+from jnorm._kernels.schedule import Grid, Input, Kernel, Kind, Output
 
 _PLACEHOLDER = "jnorm_kernel"
-_SMALLEST_BLOCK = 128 << 10  # Bytes. Less work does not pay for waking a thread.
-_MOST_BLOCKS, _FEWEST_BLOCKS = 256, 8
+_SMALLEST_BLOCK = 256 << 10  # Bytes. Less work does not pay for waking a thread.
+_MOST_BLOCKS, _FEWEST_BLOCKS = 128, 8
 # Each block writes its own column sums. More rows save that traffic, and fewer round less.
 _SUMMED_ROWS = 128, 1024
 _lock = threading.Lock()
@@ -31,7 +32,25 @@ def check() -> None:
 
 
 def launch(kernel: Kernel, grid: Grid, operands: Sequence[Array]) -> Sequence[Array]:
-    block_rows = _block_rows(kernel, grid)
+    results = _call(kernel, grid, operands, _block_rows(kernel, grid))
+    outputs = [output for output in kernel.outputs for _ in output.dtypes]
+    sums = [i for i, output in enumerate(outputs) if output.reduction is SUM]
+    if sums and (blocks := results[sums[0]].shape[grid.walk]) > 1:
+        # XLA would wake its threads to add up the blocks, which costs more than a small kernel.
+        dtypes = [results[i].dtype for i in sums]
+        adder = Kernel(
+            kernel.width,
+            tuple(Input(dtype, spans_width=True, spans_rows=True) for dtype in dtypes),
+            tuple(Output(Kind.COLUMN, (input_node(*pair),), SUM) for pair in enumerate(dtypes)),
+        )
+        partials = [results[i] for i in sums]
+        totals = _call(adder, Grid(grid.with_rows(blocks), grid.walk), partials, _SUMMED_ROWS[1])
+        for i, total in zip(sums, totals, strict=True):
+            results[i] = total
+    return results
+
+
+def _call(kernel: Kernel, grid: Grid, operands: Sequence[Array], block_rows: int) -> list[Array]:
     counts = grid.with_rows(-(-grid.rows // block_rows))
     shapes = {
         Kind.ELEMENT: (*grid.shape, kernel.width),
@@ -55,7 +74,8 @@ def launch(kernel: Kernel, grid: Grid, operands: Sequence[Array]) -> Sequence[Ar
     call = jax.ffi.ffi_call(
         target_name(kernel), [jax.ShapeDtypeStruct(shapes[kind], dtype) for kind, dtype in results]
     )
-    return call(*operands, sizes=runtime.table(counts, grid.walk, grid.rows, block_rows, buffers))
+    sizes = runtime.table(counts, grid.walk, grid.rows, block_rows, buffers)
+    return list(call(*operands, sizes=sizes))
 
 
 def _block_rows(kernel: Kernel, grid: Grid) -> int:

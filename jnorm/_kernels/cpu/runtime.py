@@ -1,10 +1,11 @@
 """The native code that all kernels share: it hands blocks of rows to XLA's thread pool.
 
 The calling thread works too, and nobody waits for a helper that has not started. If a helper is
-still busy at the end, XLA gets a future, so no thread of the pool is ever blocked.
+still busy after a short poll, XLA gets a future, so no thread of the pool is ever blocked.
 """
 
 import ctypes
+import mmap
 import sys
 from collections.abc import Sequence
 from ctypes import c_int64, c_void_p
@@ -18,6 +19,7 @@ from jnorm._kernels.cpu.builder import I32, I64, POINTER, VOID, Builder, Value
 
 DISPATCH = "jnorm_dispatch"
 MAX_BUFFERS = 32
+_POLLS = 50_000
 _HUGE_PAGE, _MADV_HUGEPAGE = 1 << 21, 14
 
 
@@ -183,8 +185,7 @@ def _define_dispatch(module: ir.Module, work: ir.Function, helper: ir.Function) 
 
     # `unfinished` counts one more than the blocks, so no helper can complete a missing future.
     own = b.add(b.call(work, [job]), I64(1))
-    unfinished = b.atomic_rmw("add", b.field(job, _Job, "unfinished"), I64(0), "acquire")
-    with b.if_then(b.icmp_signed("!=", unfinished, own)):
+    with b.if_then(_helpers_are_busy(b, job, own)):
         arguments, _ = b.call_xla(job, "Future_Create", future=I64(0))
         future = b.read(b.field(arguments, abi.Future_Create_Args, "future"))
         b.write(b.field(job, _Job, "future"), future)
@@ -192,6 +193,21 @@ def _define_dispatch(module: ir.Module, work: ir.Function, helper: ir.Function) 
         b.finish(job, own)
     b.release(job)
     b.ret(POINTER(None))
+
+
+def _helpers_are_busy(b: _Runtime, job: Value, own: Value) -> Value:
+    """Polls for some microseconds, since going on in another thread costs more than that."""
+    before, poll, after = b.block, b.append_basic_block(), b.append_basic_block()
+    b.branch(poll)
+    b.position_at_end(poll)
+    polls = b.phi(I64)
+    unfinished = b.load_atomic(b.field(job, _Job, "unfinished"), "acquire", 8, typ=I64)
+    is_busy = b.icmp_signed("!=", unfinished, own)
+    polls.add_incoming(I64(0), before)
+    polls.add_incoming(b.add(polls, I64(1)), poll)
+    b.cbranch(b.and_(is_busy, b.icmp_signed("<", polls, I64(_POLLS))), poll, after)
+    b.position_at_end(after)
+    return is_busy
 
 
 def _answer_version_query(b: _Runtime, frame: Value) -> None:
@@ -244,10 +260,9 @@ def _new_job(b: _Runtime, frame: Value, kernel: Value) -> Value:
 
 def _ask_for_huge_pages(b: _Runtime, address: Value, size: Value) -> None:
     """Faulting in a fresh output by 4 KiB pages costs more than computing it."""
-    first = b.and_(b.add(address, I64(_HUGE_PAGE - 1)), I64(-_HUGE_PAGE))
-    last = b.and_(b.add(address, size), I64(-_HUGE_PAGE))
-    with b.if_then(b.icmp_unsigned("<", first, last)):
-        b.external("madvise", I32, first, b.sub(last, first), I32(_MADV_HUGEPAGE))
+    with b.if_then(b.icmp_unsigned(">=", size, I64(_HUGE_PAGE))):
+        first = b.and_(address, I64(-mmap.PAGESIZE))
+        b.external("madvise", I32, first, b.sub(b.add(address, size), first), I32(_MADV_HUGEPAGE))
 
 
 def _start_helpers(b: _Runtime, job: Value, context: Value, helper: ir.Function) -> None:

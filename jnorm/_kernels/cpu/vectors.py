@@ -219,6 +219,12 @@ class Vectors:
         halves = ir.VectorType(I16, lanes)
         if dtype == np.float16:
             return build.bitcast(build.fptrunc(value, ir.VectorType(ir.HalfType(), lanes)), halves)
+        if self.machine.converts_bfloat16 and lanes > 32:
+            sides = (
+                self.pick(value, range(first, first + lanes // 2)) for first in (0, lanes // 2)
+            )
+            low, high = (self._narrow_to_half(side, dtype) for side in sides)
+            return build.shuffle_vector(low, high, sequence(range(lanes)))
         if self.machine.converts_bfloat16 and lanes in (8, 16, 32):
             # By name, because LLVM aborts on an fptrunc whose upper lanes a ragged end leaves out.
             name, parts = f"cvtneps2bf16.{32 * lanes}", [value]

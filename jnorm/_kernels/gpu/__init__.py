@@ -27,6 +27,7 @@ class GpuBackend:
 
     card: Card | None = dataclasses.field(default_factory=local_card)
     interpret: Any = None
+    can_branch = False
 
     def check(self, job: Job, forced: bool) -> None:
         if jax.__version_info__ < (0, 11):
