@@ -57,6 +57,10 @@ def test_parameters_that_only_some_rows_share(shape, scale):
     )
 
 
+def test_padded_rows_stay_out_of_sums_over_rows():
+    assert_agrees("batch_norm", x=noise(5, 64, offset=3), implementation="kernel")
+
+
 def test_pixels_are_read_as_integers():
     image = np.arange(2 * 9 * 30 * 3).reshape(2, 9, 30, 3).astype(np.uint8)
     statistics = {"mean": noise(3), "std": 1 + abs(noise(3))}

@@ -9,7 +9,7 @@ from jnorm._kernels.plan import Job
 
 # A smaller array stays in the second-level cache, where XLA's extra passes cost little.
 _FEWEST_ELEMENTS = 1 << 24
-_FEWEST_ROWS_A_MULTIPROCESSOR = 4
+_FEWEST_ROWS_A_MULTIPROCESSOR = 3
 _NARROWEST_ROW_A_BLOCK = 512
 _WIDEST_COLUMN_SUM = 16384
 

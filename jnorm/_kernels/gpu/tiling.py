@@ -81,7 +81,8 @@ def choose(kernel: Kernel, rows: int, card: Card) -> Tiling:
         crowd = 16 if width <= 1024 else 4 if width <= 2048 else 2
         return Tiling(Style.RESIDENT, rows, width, 1, chunk, vector, blocks(rows, crowd))
 
-    # Every part of a reduction's state takes as many registers as the chunk itself.
+    # Every part of a reduction's state takes as many registers as a chunk, so many parts get half
+    # chunks, two a turn. With column sums few blocks are in flight, and each has more to spare.
     parts = max(
         (sum(len(r.param.identity) for r in p.reductions) for p in kernel.passes), default=0
     )
