@@ -18,7 +18,8 @@ from jnorm._ops.token_losses import Loss
 
 # Every chunk reads and writes the kernel's whole gradient, so chunks should not be thin.
 _FEWEST_TOKENS, _MOST_TOKENS = 512, 2048
-_CHUNKS, _SMALL_LOGITS = 16, 1 << 20
+_CHUNKS, _CHUNKS_ON_CPU, _SMALL_LOGITS = 16, 32, 1 << 20
+_PRODUCT, _MOST_SLICES = 1 << 23, 16  # Elements of a product worth slicing.
 _BY_TOKEN = "hidden", "labels", "weights"
 
 
@@ -38,8 +39,6 @@ class ChunkedLoss:
     def run(self, arrays: Values) -> Values:
         """`Loss.per_token` and "counted". A loss that is going to be reduced is summed."""
         hidden, loss = arrays["hidden"], self.loss
-        # A dead token's gradient is 0, but a NaN times 0 would still spoil the kernel's.
-        hidden = jnp.where(loss.is_live(arrays) | jnp.isfinite(hidden), hidden, 0)
         weights = arrays.get("weights", jnp.ones((), loss.dtype))
         tokens = {"hidden": hidden, "labels": arrays["labels"]}
         tokens["weights"] = jnp.broadcast_to(weights, (*hidden.shape[:-1], 1))
@@ -73,8 +72,9 @@ class ChunkedLoss:
         devices = sharding.shards(mesh, mesh.auto_axes)
         lanes = tuple(math.gcd(n, devices) for n in shape)
         in_lane, own = math.prod(shape) // math.prod(lanes), math.prod(shape) // devices
+        share = own // (_CHUNKS_ON_CPU if _on_cpu() else _CHUNKS)
         size = self.chunk_size or max(
-            min(max(own // _CHUNKS, _FEWEST_TOKENS), _MOST_TOKENS), _SMALL_LOGITS // max(classes, 1)
+            min(max(share, _FEWEST_TOKENS), _MOST_TOKENS), _SMALL_LOGITS // max(classes, 1)
         )
         count = max(1, -(-own // size))
         return _Chunking(shape, lanes, max(1, -(-in_lane // count)))
@@ -103,12 +103,39 @@ class ChunkedLoss:
             preferred_element_type=dtype,
         )
 
+    def _cleaned(self, chunk: Values) -> Values:
+        """A dead token's gradient is 0, but a NaN times 0 would still spoil the kernel's."""
+        hidden = chunk["hidden"]
+        return chunk | {
+            "hidden": jnp.where(self.loss.is_live(chunk) | jnp.isfinite(hidden), hidden, 0)
+        }
+
     def _logits(self, chunk: Values) -> Array:
-        logits = self._product(f"...f,{self._kernel_axes}->...c", chunk["hidden"], chunk["kernel"])
+        hidden, kernel = chunk["hidden"], chunk["kernel"]
+        # For a bfloat16 result, XLA's CPU compiler would make a float32 copy of the kernel.
+        dtype = self.loss.dtype if _on_cpu() else None
+        logits = self._product(f"...f,{self._kernel_axes}->...c", hidden, kernel, dtype)
+        logits = logits.astype(promoted(hidden.dtype, kernel.dtype))
         if "bias" not in chunk:
             return logits
         common = promoted(logits.dtype, chunk["bias"].dtype)
         return logits.astype(common) + chunk["bias"].astype(common)
+
+    def _add_product(self, total: Array, hidden: Array, dlogits: Array) -> Array:
+        """Adds a chunk's share to the kernel's gradient."""
+        formula, classes = f"...f,...c->{self._kernel_axes}", dlogits.shape[-1]
+        is_local = not sharding.mesh_of([total, hidden]).auto_axes
+        if not (_on_cpu() and is_local and isinstance(total.size, int) and total.size > _PRODUCT):
+            return total + self._product(formula, hidden, dlogits, total.dtype)
+        # A CPU cannot add as it multiplies, so go by slices: the whole product would be as large
+        # as the gradient.
+        step = -(-classes // min(_MOST_SLICES, -(-total.size // _PRODUCT)))
+        for start in range(0, classes, step):
+            part = self._product(formula, hidden, dlogits[..., start : start + step], total.dtype)
+            axis = 0 if self.transposed else 1
+            before = lax.slice_in_dim(total, start, start + part.shape[axis], axis=axis)
+            total = lax.dynamic_update_slice_in_dim(total, before + part, start, axis)
+        return total
 
     def _losses(self, logits: Array, chunk: Values) -> Values:
         with sharding.activation_sharding(None):  # The hint describes the hidden states.
@@ -121,7 +148,9 @@ class ChunkedLoss:
 
         @functools.partial(jax.checkpoint, prevent_cse=False)
         def step(_: None, chunk: Values) -> tuple[None, Values]:
-            chunk |= {name: _summed_in(wide[name], x) for name, x in shared.items()}
+            chunk = self._cleaned(chunk) | {
+                name: _summed_in(wide[name], x) for name, x in shared.items()
+            }
             return None, self._losses(self._logits(chunk), chunk)
 
         return lax.scan(step, None, tokens)[1]
@@ -133,7 +162,7 @@ class ChunkedLoss:
         dtype, axes = self.loss.dtype, self._kernel_axes
 
         def step(sums: Values, chunk: Values) -> tuple[Values, tuple[Values, Values]]:
-            chunk |= shared
+            chunk = self._cleaned(chunk) | shared
 
             def summed(logits: Array, moving: Values) -> tuple[Array, Values]:
                 outputs = self._losses(logits, chunk | moving)
@@ -149,16 +178,20 @@ class ChunkedLoss:
                 gradients["hidden"] = self._product(
                     f"...c,{axes}->...f", dlogits, chunk["kernel"], dtype
                 )
-            if "kernel" in wanted:
-                gradients["kernel"] = self._product(
-                    f"...f,...c->{axes}", chunk["hidden"], dlogits, dtype
-                )
             by_token, others = _by_token_and_shared(gradients)
-            return {name: sums[name] + x for name, x in others.items()}, (outputs, by_token)
+            totals = {name: sums[name] + x for name, x in others.items()}
+            if "kernel" in wanted:
+                totals["kernel"] = self._add_product(sums["kernel"], chunk["hidden"], dlogits)
+            return totals, (outputs, by_token)
 
         zeros = {name: jnp.zeros_like(x, dtype) for name, x in shared.items() if name in wanted}
         sums, (outputs, by_token) = lax.scan(step, zeros, tokens)
         return outputs, sums | by_token
+
+
+def _on_cpu() -> bool:
+    """For choices of speed and memory only: the program stays right on any platform."""
+    return jax.default_backend() == "cpu"
 
 
 def _by_token_and_shared(arrays: Values) -> tuple[Values, Values]:

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jnorm._core.op import RowOp, Values
 from jnorm._kernels.row import Row
 from jnorm._ops.masks import count_of, keep
-from jnorm._ops.moments import find_moments
+from jnorm._ops.moments import Sample
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,8 +74,8 @@ class Norm(RowOp):
         share = 1 / jnp.maximum(count_of(row, mask, x.dtype), 1)
         statistics = {"gain": jnp.sqrt(share)} if self.kind == "l2" else {}
         floor = epsilon * statistics["gain"] if self.kind == "l2" else jnp.sqrt(epsilon)
-        combine = jnp.maximum if self.kind == "l2" else jnp.add
-        moments = find_moments(row, x, mask, share, floor, combine, centred=self.kind == "layer")
+        pad = jnp.maximum if self.kind == "l2" else jnp.add
+        moments = Sample(row, x, mask, share, floor, pad, has_mean=self.kind == "layer").moments()
         statistics["rstd"] = moments.rstd
         if self.with_variance:
             statistics["variance"] = moments.variance

@@ -21,7 +21,7 @@ _PLACEHOLDER = "jnorm_kernel"
 _SMALLEST_BLOCK = 256 << 10  # Bytes. Less work does not pay for waking a thread.
 _MOST_BLOCKS, _FEWEST_BLOCKS = 128, 8
 # Each block writes its own column sums. More rows save that traffic, and fewer round less.
-_SUMMED_ROWS = 128, 1024
+_SUMMED_ROWS = 128, 256
 _lock = threading.Lock()
 _registered: set[str] = set()
 
