@@ -51,6 +51,12 @@ def test_padded_sequences_with_a_scale_an_example(name, options, implementation)
     )
 
 
+def test_channels_at_every_distance_from_zero(implementation):
+    """A variance from the mean square loses digits long before the offset looks large."""
+    x = noise(1031, 37, dtype="bfloat16", offset=np.linspace(0, 6, 37))
+    assert_agrees("batch_norm", x=x, dtype="float32", implementation=implementation)
+
+
 def test_float64(implementation, x64):
     arrays = inputs_of((2, 9, 12), -1, "float64")
     assert_agrees(

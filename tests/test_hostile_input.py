@@ -185,6 +185,19 @@ def test_a_huge_weight_beside_a_huge_entry(implementation):
     assert_agrees("logsumexp", a=a, b=b, axis=1, implementation=implementation)
 
 
+@pytest.mark.parametrize("spread", [1e-17, 1e17, 1e25])
+def test_the_gradients_of_given_statistics_stay_in_range(spread, implementation):
+    x, mean, std = (
+        noise(5, 3, spread=spread),
+        noise(3, spread=spread),
+        np.full(3, spread, "float32"),
+    )
+    options = {"mean": mean, "channel_axis": -1, "implementation": implementation}
+    assert_agrees("normalize", image=x, std=std, **options)
+    if spread < 1e19:
+        assert_agrees("batch_norm", x=x, variance=std**2, epsilon=0.0, **options)
+
+
 LONG = 2**21 + 3
 
 

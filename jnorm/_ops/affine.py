@@ -1,6 +1,7 @@
 """Normalisation by statistics that are already known: images, and batch norm at inference."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -50,6 +51,12 @@ class Affine(RowOp):
         return {"x": dy * gain, "centre": -dy * gain, "gain": dy * centred, "bias": dy}
 
 
+def power_in_range(power: Callable[[Array], Array], base: Array) -> Array:
+    """`power(base)`, with a gradient that never forms the next power, which may be out of range."""
+    fixed = lax.stop_gradient(base)
+    return power(fixed) * power(base / fixed)
+
+
 def normalise_with(
     check: Checks,
     x: Array,
@@ -69,7 +76,9 @@ def normalise_with(
     wide = working_dtype(x.dtype, result)
     mean, variance = mean.astype(wide), variance.astype(wide)
     square = variance + check.number("epsilon", epsilon, wide, low=0)
-    gain: Any = jnp.where(square == 0, 0, lax.rsqrt(jnp.where(square == 0, 1, square)))
+    gain: Any = jnp.where(
+        square == 0, 0, power_in_range(lax.rsqrt, jnp.where(square == 0, 1, square))
+    )
     if (scale := offset_scale(check, scale, scale_offset, wide)) is not None:
         gain = gain * scale.astype(wide)
     inputs = {"x": x, "centre": mean, "gain": gain, "bias": bias, "mask": mask}

@@ -12,7 +12,7 @@ from jnorm._core.entry import jitted
 from jnorm._core.op import Implementation
 from jnorm._core.rule import apply, working_dtype
 from jnorm._kernels.row import Shape
-from jnorm._ops.affine import Affine
+from jnorm._ops.affine import Affine, power_in_range
 
 # For red, green and blue from 0 to 1.
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
@@ -131,7 +131,7 @@ def normalise_image(
     inputs = {
         "x": image,
         "centre": statistics["mean"] * peak,
-        "gain": 1 / (statistics[std_name] * peak),
+        "gain": power_in_range(jnp.reciprocal, statistics[std_name] * peak),
     }
     return apply(check, Affine(result.name), inputs, (), wide, None, implementation)["y"]
 
