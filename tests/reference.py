@@ -120,12 +120,14 @@ def _normalise(kind, x, axes, scale, bias, epsilon, mask, silu=False, summands=0
     rstd = _ratio(1, np.sqrt(square))
     unit = centred * rstd
     summands = np.max(np.where(mask, summands, 0), axes, initial=0, keepdims=True)
-    summands = summands + _FLUSHED * centres  # A difference from the mean can be subnormal.
+    summands = summands + 2 * _FLUSHED * centres  # A difference from the mean can be subnormal.
     # Without a mean to subtract, an entry keeps its own digits unless it is 2**40 below its row.
     blur, spread = 1 + rstd * summands, np.sqrt(variance) * (1 if centres else 2.0**-40)
     # A deviation below one float32 step of the mean is ill-conditioned: rounding the input made it.
     blur = blur + np.minimum(_ratio((2.0**-23 * mean) ** 2, variance), count)
     reach = (abs(unit) + spread * rstd) * blur + rstd * summands
+    if silu:  # Its backward takes the float32 mean as it is, if that moves `unit` by under 1e-7.
+        reach = reach + np.minimum(abs(mean) * rstd, 1) / 16
     z, z_size = unit * scale + bias, reach * abs(scale) + abs(bias)
     gate = (1 + np.tanh(z / 2)) / 2 if silu else 1
     outputs = {
