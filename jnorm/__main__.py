@@ -1,7 +1,6 @@
 """`python -m jnorm`: checks every op on this machine, and exits non-zero on a wrong result."""
 
 import argparse
-import functools
 import importlib.metadata
 import platform
 import statistics
@@ -53,8 +52,8 @@ def _milliseconds(
 
 def _check(name: str, case: Case, reasons: set[str]) -> bool:
     """Prints one row of the table, and says whether the op is right."""
-    draw = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
-    values = [draw(shape) for shape in case.shapes]
+    random = np.random.default_rng(0)
+    values = [random.standard_normal(shape, np.float32) for shape in case.shapes]
     arrays = [jnp.asarray(value) for value in values]
     ours, plain = _with_gradients(case.ours), _with_gradients(case.plain)
     with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):

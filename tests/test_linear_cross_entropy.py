@@ -48,6 +48,19 @@ def test_values_and_gradients(arguments, implementation):
     assert_agrees("linear_cross_entropy", **arguments, implementation=implementation)
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_kernel_whose_gradient_is_made_in_slices(transposed):
+    kernel = noise(256, 40009, spread=0.1)
+    assert_agrees(
+        "linear_cross_entropy",
+        hidden=noise(6, 256),
+        kernel=kernel.T if transposed else kernel,
+        labels=np.array([0, 16383, 16384, 32768, 40008, -100]),
+        transpose_kernel=transposed,
+        chunk_size=3,
+    )
+
+
 def test_float64(implementation, x64):
     arguments = inputs_for((9,), "float64", chunk_size=4)
     assert_agrees("linear_cross_entropy", **arguments, implementation=implementation)
@@ -98,12 +111,13 @@ def test_how_many_matrix_products_run(wrt, options, products):
     assert len(re.findall(r"\bdot\(", program.compile().as_text())) == products
 
 
-def test_a_language_model_head_never_holds_all_its_logits():
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_language_model_head_never_holds_all_its_logits(dtype):
     optax = pytest.importorskip("optax")
     tokens, features, classes = 16384, 2048, 128256
     shapes = [
-        ((tokens, features), "float32"),
-        ((features, classes), "float32"),
+        ((tokens, features), dtype),
+        ((features, classes), dtype),
         ((tokens,), "int32"),
     ]
 

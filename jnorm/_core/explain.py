@@ -45,7 +45,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, array_types)}
 
     def of_arrays(traced: dict[int, Any]) -> list[Any]:
-        args, kwargs = tree.unflatten(traced.get(i, leaf) for i, leaf in enumerate(leaves))
+        args, kwargs = jax.tree.unflatten(tree, [traced.get(i, x) for i, x in enumerate(leaves)])
         return jax.tree.leaves(fn(*args, **kwargs))
 
     log: list[Decision] = []

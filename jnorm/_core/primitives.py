@@ -185,7 +185,9 @@ def _define(phase: Phase) -> Primitive:
     return primitive
 
 
-_PRIMITIVES = {phase: _define(phase) for phase in (phases.forward, phases.backward, phases.tangent)}
+_PRIMITIVES: dict[Phase, Primitive] = {
+    phase: _define(phase) for phase in (phases.forward, phases.backward, phases.tangent)
+}
 for _phase, _other in [(phases.backward, phases.tangent), (phases.tangent, phases.backward)]:
     ad.primitive_jvps[_PRIMITIVES[_phase]] = functools.partial(_jvp, _phase)
     ad.primitive_transposes[_PRIMITIVES[_phase]] = functools.partial(_transpose, _other)

@@ -73,7 +73,8 @@ ELEMENTWISE: dict[str, Callable[..., Array]] = {
     "or": lax.bitwise_or,
     "not": lax.bitwise_not,
     "select_n": lax.select_n,
-} | {
+}
+ELEMENTWISE |= {
     name: getattr(lax, name)
     for name in (
         *("add", "sub", "mul", "div", "neg", "abs", "max", "min", "sqrt", "rsqrt"),
@@ -169,7 +170,7 @@ def trace_tree(fn: Callable[..., Any], dtypes: tuple[np.dtype, ...]) -> Any:
             *(jax.ShapeDtypeStruct((1,), dtype) for dtype in dtypes)
         )
     results = _read(jaxpr, [input_node(*pair) for pair in enumerate(dtypes)])
-    return jax.tree.structure(shapes).unflatten(results)
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
 @functools.cache
@@ -184,7 +185,8 @@ def _read(jaxpr: Any, inputs: Sequence[Node]) -> list[Node]:
     known = dict(zip([*body.constvars, *body.invars], [*constants, *inputs], strict=True))
 
     def lookup(atom: Any) -> Node:
-        return constant(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else known[atom]
+        dtype = atom.aval.dtype
+        return constant(atom.val, dtype) if isinstance(atom, Literal) else known[atom]
 
     for eqn in body.eqns:
         results = _read_equation(eqn, [lookup(atom) for atom in eqn.invars])

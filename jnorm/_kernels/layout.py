@@ -24,6 +24,14 @@ class Target:
     reduction: Reduction | None = None
 
 
+def shapes_of(arrays: Mapping[Node, Array], targets: Sequence[Target]) -> list[Shape]:
+    return [array.shape for array in arrays.values()] + [target.shape for target in targets]
+
+
+def roots_of(targets: Sequence[Target]) -> list[Node]:
+    return [value for target in targets for value in target.nodes]
+
+
 @dataclasses.dataclass(frozen=True)
 class Layout:
     """Views `shape` as rows: the axes from `split` on are a row, and each run is one grid axis."""
@@ -70,9 +78,8 @@ def sweep(
     launch: Launch, shape: Shape, split: int, arrays: Mapping[Node, Array], targets: list[Target]
 ) -> list[State]:
     """Computes `targets` from `arrays` with one kernel, whose rows are the axes from `split` on."""
-    roots = [value for target in targets for value in target.nodes]
-    used = {value: arrays[value] for value in walk(roots, arrays) if value in arrays}
-    layout = Layout.of(shape, split, [part.shape for part in (*used.values(), *targets)])
+    used = {value: arrays[value] for value in walk(roots_of(targets), arrays) if value in arrays}
+    layout = Layout.of(shape, split, shapes_of(used, targets))
     grid = _choose_grid(layout, targets)
     operands = [layout.pack(array) for array in used.values()]
     inputs = tuple(

@@ -14,7 +14,7 @@ from jnorm._kernels.graph import (
     substitute,
     walk,
 )
-from jnorm._kernels.layout import Target, sweep
+from jnorm._kernels.layout import Target, roots_of, shapes_of, sweep
 from jnorm._kernels.reductions import State
 from jnorm._kernels.row import ArrayRow
 from jnorm._kernels.schedule import Grid, Kernel, Launch
@@ -45,14 +45,14 @@ class Job:
 
     @property
     def roots(self) -> list[Node]:
-        return [value for target in self.targets for value in target.nodes]
+        return roots_of(self.targets)
 
     @property
     def fused_split(self) -> int | None:
         """The first axis of a row, if one kernel can make every pass while the row is in cache."""
         shape, axes = self.row.shape, self.row.axes
         split = 1 + max((i for i, n in enumerate(shape) if n > 1 and i not in axes), default=-1)
-        shapes = [part.shape for part in (*self.arrays.values(), *self.targets)]
+        shapes = shapes_of(self.arrays, self.targets)
         is_fusable = (
             axes
             and not self.row.named.names

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jnorm._kernels.graph import Node, apply_elementwise, evaluate, walk
-from jnorm._kernels.layout import Target, sweep
+from jnorm._kernels.layout import Target, roots_of, shapes_of, sweep
 from jnorm._kernels.reductions import State
 from jnorm._kernels.row import ArrayRow, AxisFolds, Shape
 from jnorm._kernels.schedule import Launch, next_shortcuts, reduction_rounds
@@ -27,7 +27,7 @@ _CACHED_WIDTH = 1024  # Parameters and column sums any wider fall out of the fir
 def run_in_stages(
     row: ArrayRow, arrays: Mapping[Node, Array], targets: list[Target], launch: Launch
 ) -> list[State]:
-    roots = [value for target in targets for value in target.nodes]
+    roots = roots_of(targets)
     stages = _Stages(row, launch, walk(roots), dict(arrays))
     stages.reduce(roots)
     values = dict(zip(roots, stages.small_values(roots), strict=True))
@@ -89,7 +89,7 @@ class _Stages:
     def sweep(self, targets: list[Target]) -> list[State]:
         if not targets:
             return []
-        roots = [value for target in targets for value in target.nodes]
+        roots = roots_of(targets)
         self.small_values(roots)
         small = {v for v, array in self.known.items() if array is not None and v.op != "constant"}
         arrays = {value: self.known[value] for value in walk(roots, small) if value in small}
@@ -108,7 +108,7 @@ def _sweep_any_layout(
 
     cut_arrays = {value: array.reshape(cut(array.shape)) for value, array in arrays.items()}
     cut_targets = [dataclasses.replace(target, shape=cut(target.shape)) for target in targets]
-    shapes = [part.shape for part in (*cut_arrays.values(), *cut_targets)]
+    shapes = shapes_of(cut_arrays, cut_targets)
     states = sweep(launch, cut(shape), _cheapest_split(cut(shape), shapes), cut_arrays, cut_targets)
     return [
         tuple(part.reshape(target.shape) for part in state)

@@ -19,7 +19,7 @@ from jnorm._ops.token_losses import Loss
 # Every chunk reads and writes the kernel's whole gradient, so chunks should not be thin.
 _FEWEST_TOKENS, _MOST_TOKENS = 512, 2048
 _CHUNKS, _CHUNKS_ON_CPU, _SMALL_LOGITS = 16, 32, 1 << 20
-_PRODUCT, _MOST_SLICES = 1 << 23, 16  # Elements of a product worth slicing.
+_PRODUCT = 1 << 22  # Elements of the kernel's gradient that a CPU makes at a time.
 _BY_TOKEN = "hidden", "labels", "weights"
 
 
@@ -54,6 +54,7 @@ class ChunkedLoss:
         inner = dataclasses.replace(self, loss=dataclasses.replace(loss, axis=axis))
         # Only with shard_map's varying axes is each device's gradient that of one shared loss.
         can_fuse = set(loss.named.names) <= phases.varying_axes([looped["kernel"]])
+        total: Array | None
         if loss.reduction != "none" and can_fuse:
             total, outputs = _summed(inner, looped)
         else:
@@ -127,15 +128,19 @@ class ChunkedLoss:
         is_local = not sharding.mesh_of([total, hidden]).auto_axes
         if not (_on_cpu() and is_local and isinstance(total.size, int) and total.size > _PRODUCT):
             return total + self._product(formula, hidden, dlogits, total.dtype)
-        # A CPU cannot add as it multiplies, so go by slices: the whole product would be as large
-        # as the gradient.
-        step = -(-classes // min(_MOST_SLICES, -(-total.size // _PRODUCT)))
-        for start in range(0, classes, step):
-            part = self._product(formula, hidden, dlogits[..., start : start + step], total.dtype)
-            axis = 0 if self.transposed else 1
-            before = lax.slice_in_dim(total, start, start + part.shape[axis], axis=axis)
-            total = lax.dynamic_update_slice_in_dim(total, before + part, start, axis)
-        return total
+        axis = 0 if self.transposed else 1
+
+        def add_slice(start: Any, size: int, total: Array) -> Array:
+            part = lax.dynamic_slice_in_dim(dlogits, start, size, -1)
+            before = lax.dynamic_slice_in_dim(total, start, size, axis)
+            after = before + self._product(formula, hidden, part, total.dtype)
+            return lax.dynamic_update_slice_in_dim(total, after, start, axis)
+
+        # XLA's CPU compiler holds a whole product before adding it, so take the classes in turns.
+        step = max(1, _PRODUCT // hidden.shape[-1])
+        turns, rest = divmod(classes, step)
+        total = lax.fori_loop(0, turns, lambda i, total: add_slice(i * step, step, total), total)
+        return add_slice(turns * step, rest, total) if rest else total
 
     def _losses(self, logits: Array, chunk: Values) -> Values:
         with sharding.activation_sharding(None):  # The hint describes the hidden states.
@@ -161,7 +166,7 @@ class ChunkedLoss:
         options = [name for name in wanted if name not in ("hidden", "kernel", "bias")]
         dtype, axes = self.loss.dtype, self._kernel_axes
 
-        def step(sums: Values, chunk: Values) -> tuple[Values, tuple[Values, Values]]:
+        def step(sums: Values, chunk: Values) -> tuple[Values, Any]:
             chunk = self._cleaned(chunk) | shared
 
             def summed(logits: Array, moving: Values) -> tuple[Array, Values]:
@@ -185,8 +190,8 @@ class ChunkedLoss:
             return totals, (outputs, by_token)
 
         zeros = {name: jnp.zeros_like(x, dtype) for name, x in shared.items() if name in wanted}
-        sums, (outputs, by_token) = lax.scan(step, zeros, tokens)
-        return outputs, sums | by_token
+        sums, stacked = lax.scan(step, zeros, tokens)
+        return stacked[0], sums | stacked[1]
 
 
 def _on_cpu() -> bool:

@@ -28,7 +28,7 @@ class _LinearOptions(LossOptions, total=False):
 def _check_labels(function: str, kernel: Any = None, labels: Any = None, **options: Any) -> None:
     shape = np.shape(kernel)
     if len(shape) == 2 and isinstance(classes := shape[not options.get("transpose_kernel")], int):
-        hidden = np.shape(options.get("hidden"))
+        hidden = np.shape(options.get("hidden", ()))
         if hidden[-1:] == (
             shape[bool(options.get("transpose_kernel"))],
         ):  # Else that is the error.

@@ -168,7 +168,7 @@ class Loss:
         else:
             targets = (
                 labels
-                if smoothing is None
+                if smoothing is None or uniform is None
                 else labels.astype(self.dtype) * (1 - smoothing) + uniform
             )
         if targets is not None and "class_weights" in arrays:

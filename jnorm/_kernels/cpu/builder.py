@@ -1,12 +1,13 @@
 """Loops and byte addressing on top of llvmlite's instruction builder."""
 
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 from llvmlite import ir
 
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 POINTER, VOID = ir.PointerType(), ir.VoidType()
-Value = ir.Value
+Value: TypeAlias = ir.Value
 
 
 def as_i64(value: int | Value) -> Value:

@@ -8,6 +8,7 @@ import functools
 import pathlib
 import re
 from ctypes import c_int, c_int64, c_size_t, c_void_p
+from typing import Any
 
 import jax
 
@@ -15,7 +16,7 @@ from jnorm._kernels.graph import Unsupported
 
 MAJOR, MINOR = 0, 3
 METADATA_EXTENSION = 1
-_HEAD = [("struct_size", c_size_t), ("extension_start", c_void_p)]
+_HEAD: list[tuple[str, Any]] = [("struct_size", c_size_t), ("extension_start", c_void_p)]
 
 
 def _pointers(*names: str) -> list[tuple[str, type[c_void_p]]]:
