@@ -85,8 +85,9 @@ def normalize(
 
     Example:
         >>> pixel = np.array([[[255, 0, 128]]], np.uint8)
-        >>> jnorm.normalize(pixel, jnorm.IMAGENET_MEAN, jnorm.IMAGENET_STD, max_value=255).round(2)
-        Array([[[ 2.25, -2.04,  0.43]]], dtype=float32)
+        >>> y = jnorm.normalize(pixel, jnorm.IMAGENET_MEAN, jnorm.IMAGENET_STD, max_value=255)
+        >>> np.round(y.tolist(), 2)
+        array([[[ 2.25, -2.04,  0.43]]])
     """
     return normalise_image(Checks("normalize"), **locals())
 

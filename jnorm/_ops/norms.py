@@ -260,7 +260,7 @@ def l2_normalize(
         The scaled array, or `(array, Stats)` with `mean=None` and one over the divisor as `rstd`.
 
     Example:
-        >>> jnorm.l2_normalize(jnp.array([3e30, 4e30])).round(4)
-        Array([0.6, 0.8], dtype=float32)
+        >>> np.round(jnorm.l2_normalize(jnp.array([3e30, 4e30])).tolist(), 4)
+        array([0.6, 0.8])
     """
     return norm_over_axes("l2_normalize", "l2", **locals())
