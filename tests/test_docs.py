@@ -1,0 +1,95 @@
+"""The examples of the README, the manual and the docstrings run, and the links lead somewhere."""
+
+import doctest
+import importlib
+import re
+import runpy
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jnorm
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+
+
+def text_of(path):
+    return path.read_text("utf-8")
+
+
+def examples_in(page):
+    """Each is padded with empty lines, so that a traceback shows its place on the page."""
+    text = text_of(page)
+    return [
+        "\n" * text.count("\n", 0, block.start(2)) + block[2]
+        for block in FENCED.finditer(text)
+        if block[1] == "python"
+    ]
+
+
+def why_nnx_is_missing():
+    try:
+        importlib.import_module("jnorm.nnx")
+    except ImportError as error:
+        return str(error)
+    return None
+
+
+@pytest.mark.parametrize("page", list(filter(examples_in, PAGES)), ids=lambda page: page.name)
+def test_the_examples_of_a_page_run_in_order(page):
+    namespace, skipped = {"__name__": __name__}, None
+    with jax.default_device(jax.devices("cpu")[0]):
+        for example in examples_in(page):
+            if "nnx" in example and (reason := why_nnx_is_missing()):
+                skipped = reason
+            else:
+                exec(compile(example, page, "exec"), namespace)
+    if skipped:
+        pytest.skip(f"the other examples ran, but {skipped}")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+        for path in sorted(ROOT.glob("jnorm/**/*.py"))
+        if ">>>" in text_of(path)
+    ],
+)
+def test_docstring_examples(name):
+    if name == "jnorm.nnx" and (reason := why_nnx_is_missing()):
+        pytest.skip(reason)
+    module = importlib.import_module(name)
+    scope = {"jax": jax, "jnp": jnp, "np": np, "jnorm": jnorm}
+    results = doctest.testmod(module, globs=scope, verbose=False)
+    assert results.failed == 0
+    assert results.attempted == text_of(Path(module.__file__)).count(">>> ")
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", FENCED.sub("", text_of(page)), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_relative_links_resolve(page):
+    prose = re.sub(r"`[^`]*`", "", FENCED.sub("", text_of(page)))
+    for target, anchor in re.findall(r"\]\((?!\w+:)([^)#]*)#?([^)]*)\)", prose):
+        path = page.parent / target if target else page
+        assert path.exists(), f"{target} does not exist"
+        assert not anchor or anchor in anchors_of(path), f"{path.name} has no heading {anchor}"
+
+
+def test_the_api_reference_is_up_to_date():
+    rendered = runpy.run_path(str(ROOT / "docs/make_api.py"))["render"]()
+    assert text_of(ROOT / "docs/api.md") == rendered, "run python docs/make_api.py"
+
+
+def test_the_api_reference_has_every_public_name():
+    headings = re.findall(r"^##+ `jnorm\.(\w+)`$", text_of(ROOT / "docs/api.md"), re.MULTILINE)
+    assert sorted(headings) == sorted([*jnorm.__all__, "linen", "nnx"])
