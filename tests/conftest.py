@@ -6,6 +6,7 @@ import jax
 import pytest
 from gpu_support import HAS_MOSAIC, INTERPRETER, using
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 jax.config.update("jax_num_cpu_devices", 8)
 
@@ -17,6 +18,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# Hypothesis also draws constants from whichever modules are loaded, which would defeat the seed.
+providers._get_local_constants = providers.Constants
 
 
 def pytest_addoption(parser):

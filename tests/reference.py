@@ -126,8 +126,6 @@ def _normalise(kind, x, axes, scale, bias, epsilon, mask, silu=False, summands=0
     # A deviation below one float32 step of the mean is ill-conditioned: rounding the input made it.
     blur = blur + np.minimum(_ratio((2.0**-23 * mean) ** 2, variance), count)
     reach = (abs(unit) + spread * rstd) * blur + rstd * summands
-    if silu:  # Its backward takes the float32 mean as it is, up to 4 deviations from 0.
-        reach = reach + np.minimum(abs(mean) * rstd, 4) / 32
     z, z_size = unit * scale + bias, reach * abs(scale) + abs(bias)
     gate = (1 + np.tanh(z / 2)) / 2 if silu else 1
     outputs = {

@@ -179,6 +179,28 @@ def trace(fn: Callable[..., Any], dtypes: tuple[np.dtype, ...]) -> tuple[Node, .
     return tuple(jax.tree.leaves(trace_tree(fn, dtypes)))
 
 
+def inline(fn: Callable[..., Any], args: Sequence[Node]) -> list[Node]:
+    """The nodes of `fn(*args)`."""
+    bound = {input_node(i, value.dtype): value for i, value in enumerate(args)}
+    return substitute(trace(fn, tuple(value.dtype for value in args)), bound)
+
+
+def with_plain_reductions(roots: Sequence[Node]) -> list[Node]:
+    """`roots` through `Reduction.in_passes`: more reads of the row, but less arithmetic."""
+
+    def rebuild(value: Node, args: list[Node]) -> Node:
+        if value.op == "part":
+            return inline(_in_passes(args[0].param), args[0].args)[value.param]
+        return node(value.op, args, value.dtype, value.param)
+
+    return evaluate(roots, {}, rebuild)
+
+
+@functools.cache
+def _in_passes(reduction: Reduction) -> Callable[..., State]:
+    return functools.partial(reduction.in_passes, TracedRow())
+
+
 def _read(jaxpr: Any, inputs: Sequence[Node]) -> list[Node]:
     constants = [constant(value, value.dtype) for value in jaxpr.consts]
     body = jaxpr.jaxpr

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jnorm._kernels.graph import Node, input_node, reduced, substitute, trace, walk
+from jnorm._kernels.graph import Node, inline, input_node, reduced, substitute, walk
 from jnorm._kernels.reductions import Reduction, State
 from jnorm._kernels.row import AxisFolds, Shape, summed_axes
 from jnorm._kernels.schedule import Grid, Input, Kernel, Kind, Launch, Output
@@ -122,7 +122,5 @@ def _outputs(layout: Layout, grid: Grid, target: Target, nodes: tuple[Node, ...]
     if spans_width and layout.outer(target.shape)[grid.walk] == 1:
         return [Output(Kind.COLUMN, nodes, target.reduction)]
     if spans_width:
-        lifted = trace(target.reduction.lift, tuple(value.dtype for value in nodes))
-        bound = {input_node(i, value.dtype): value for i, value in enumerate(nodes)}
-        return [Output(Kind.ELEMENT, (part,)) for part in substitute(lifted, bound)]
+        return [Output(Kind.ELEMENT, (part,)) for part in inline(target.reduction.lift, nodes)]
     return [Output(Kind.ROW, (part,)) for part in reduced(target.reduction, nodes)]

@@ -40,6 +40,10 @@ class Reduction:
         """`merge`, with the parts of both states one after the other."""
         return self.merge(parts[: len(self.identity)], parts[len(self.identity) :])
 
+    def in_passes(self, folds: Folds, *values: Array) -> State:
+        """The same result from plain sums and extremes, with a read for each that waits."""
+        return self.combine(self.lift(*values), folds)
+
     def empty(self, dtype: np.dtype) -> tuple[Any, ...]:
         """The identity as NumPy scalars, with an integer type's limits standing for infinity."""
         if dtype.kind == "f":
@@ -71,6 +75,11 @@ def below_peak(x: Array, peak: Array) -> Array:
     return jnp.where(x >= peak, 0, x - peak)
 
 
+def shift_for(peak: Array) -> Array:
+    """What to subtract before `exp`. With 0, a row of nothing but -inf stays -inf."""
+    return jnp.where(peak == -np.inf, 0, peak)
+
+
 def _merge_peaks(a: State, b: State) -> State:
     rises = b[0] > a[0]
     top, other = jnp.where(rises, b[0], a[0]), jnp.where(rises, a[0], b[0])
@@ -82,7 +91,9 @@ def _combine_peaks(state: State, folds: Folds) -> State:
     peak, rest = state
     top = folds.max(peak)
     at_top = peak >= top
-    others = folds.sum(jnp.where(at_top, rest, (1 + rest) * jnp.exp(below_peak(peak, top))))
+    others = folds.sum(
+        jnp.where(at_top, rest, (1 + rest) * jnp.exp(below_peak(peak, shift_for(top))))
+    )
     return top, others + (folds.sum(at_top.astype(rest.dtype)) - 1)
 
 

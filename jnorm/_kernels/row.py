@@ -114,8 +114,8 @@ class ArrayRow(Row):
     def reduce(self, reduction: Reduction, *values: Array) -> State:
         along = tuple(n if axis in self.axes else 1 for axis, n in enumerate(self.shape))
         shape = jnp.broadcast_shapes(along, *(value.shape for value in values))
-        state = reduction.lift(*(jnp.broadcast_to(value, shape) for value in values))
-        return reduction.combine(state, AxisFolds(self.axes, self.named))
+        spread = (jnp.broadcast_to(value, shape) for value in values)
+        return reduction.in_passes(AxisFolds(self.axes, self.named), *spread)
 
     def width(self, dtype: DTypeLike) -> Array:
         count = self.count

@@ -40,7 +40,7 @@ class Norm(RowOp):
     @property
     def saves(self) -> tuple[str, ...]:
         source = ("total",) if self.total_dtype else ("x", "addend", "alpha")
-        optional = ("bias",) * self.silu + ("epsilon", "gain") * (self.kind == "l2")
+        optional = ("bias", "epsilon") * self.silu + ("epsilon", "gain") * (self.kind == "l2")
         return *source, "scale", "mask", "mean", "rstd", *optional
 
     def forward(
@@ -85,7 +85,9 @@ class Norm(RowOp):
             "mean": moments.mean
         }
 
-    def _drift(self, row: Row, rough: Array, share: Array, offset: Array) -> Array:
+    def _drift(
+        self, row: Row, rough: Array, share: Array, mean: Array, rstd: Array, epsilon: Any
+    ) -> Array:
         """What rounding the saved mean did to the normalised row."""
 
         def measured() -> tuple[Array]:
@@ -93,7 +95,9 @@ class Norm(RowOp):
 
         if not self.silu:  # The sum shares a pass with the others.
             return measured()[0]
-        return row.shortcut(abs(offset) <= 4, (jnp.zeros_like(offset),), measured)[0]
+        # Within a deviation of 0, and where epsilon hides nothing, it is under one rounding.
+        is_negligible = (abs(mean) * rstd <= 1) & (epsilon * rstd * rstd <= 0.5)
+        return row.shortcut(is_negligible, (jnp.zeros_like(mean),), measured)[0]
 
     def backward(
         self,
@@ -110,7 +114,9 @@ class Norm(RowOp):
         share = 1 / jnp.maximum(count_of(row, mask, total.dtype), 1)
         centred = keep(hiding, total if mean is None else keep(hiding, total) - mean)
         rough = centred * rstd
-        drift = None if mean is None else self._drift(row, keep(mask, rough), share, mean * rstd)
+        drift = None
+        if mean is not None:
+            drift = self._drift(row, keep(mask, rough), share, mean, rstd, saved.get("epsilon"))
         unit = rough if drift is None else rough - drift
 
         dy = cotangents.get("y", jnp.zeros_like(total))

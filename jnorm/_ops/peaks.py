@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jnorm._core.op import Values
-from jnorm._kernels.reductions import PEAK_AND_REST
+from jnorm._kernels.reductions import PEAK_AND_REST, shift_for
 from jnorm._kernels.row import Row
 
 
@@ -25,7 +25,7 @@ def is_empty(peak: Array, rest: Array) -> Array:
 
 def shifted(row: Row, x: Array, peak: Array) -> Array:
     """`x - peak`: exactly 0 at the peak, even an infinite one, and -inf all along an empty row."""
-    peak = jnp.where(peak == -np.inf, 0, peak)
+    peak = shift_for(peak)
     return jnp.where(x >= peak, row.zero_with_slope(x), x - peak)
 
 

@@ -314,11 +314,14 @@ class _BlockWriter:
 
     def _prefetch(self, step: Pass, row: Value, column: Value) -> None:
         """Keeps the memory bus busy across passes and page boundaries. It cannot fault."""
-        streams = []
-        if step is self.kernel.passes[0]:
-            pairs = zip(self.inputs.values(), self.kernel.inputs, strict=True)
-            streams += [(x, 0) for x, kind in pairs if kind.spans_width and kind.spans_rows]
-        streams += [(self.outputs[out][0], 1) for out in step.outputs if out.kind is Kind.ELEMENT]
+        pairs = zip(self.inputs.values(), self.kernel.inputs, strict=True)
+        reads = [buffer for buffer, kind in pairs if kind.spans_width and kind.spans_rows]
+        writes = [self.outputs[out][0] for out in step.outputs if out.kind is Kind.ELEMENT]
+        if sum(x.dtype.itemsize for x in writes) > 2 * sum(x.dtype.itemsize for x in reads):
+            writes = []  # The processor does better alone on a stream that is mostly stores.
+        streams = [(x, 0) for x in reads if step is self.kernel.passes[0]] + [
+            (x, 1) for x in writes
+        ]
         for buffer, is_write in streams:
             for line in range(0, self.tiling.lanes * buffer.dtype.itemsize, 64):
                 address = self.b.at(self._address(buffer, row, column), line + _AHEAD[is_write])

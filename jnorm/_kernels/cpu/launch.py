@@ -1,6 +1,7 @@
 """Compiles a kernel for this processor, and calls it through XLA's foreign function interface."""
 
 import ctypes
+import dataclasses
 import functools
 import hashlib
 import math
@@ -12,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from jnorm._kernels.cpu import codegen, ffi_abi, machine, runtime
-from jnorm._kernels.graph import Unsupported, input_node
+from jnorm._kernels.graph import Unsupported, input_node, with_plain_reductions
 from jnorm._kernels.reductions import SUM
 from jnorm._kernels.row import Shape
 from jnorm._kernels.schedule import Grid, Input, Kernel, Kind, Output
@@ -22,6 +23,7 @@ _SMALLEST_BLOCK = 256 << 10  # Bytes. Less work does not pay for waking a thread
 _MOST_BLOCKS, _FEWEST_BLOCKS = 128, 8
 # Each block writes its own column sums. More rows save that traffic, and fewer round less.
 _SUMMED_ROWS = 128, 256
+_CACHED_WIDTH = 16384
 _lock = threading.Lock()
 _registered: set[str] = set()
 
@@ -32,6 +34,7 @@ def check() -> None:
 
 
 def launch(kernel: Kernel, grid: Grid, operands: Sequence[Array]) -> Sequence[Array]:
+    kernel = _with_one_exp(kernel)
     results = _call(kernel, grid, operands, _block_rows(kernel, grid))
     outputs = [output for output in kernel.outputs for _ in output.dtypes]
     sums = [i for i, output in enumerate(outputs) if output.reduction is SUM]
@@ -48,6 +51,17 @@ def launch(kernel: Kernel, grid: Grid, operands: Sequence[Array]) -> Sequence[Ar
         for i, total in zip(sums, totals, strict=True):
             results[i] = total
     return results
+
+
+def _with_one_exp(kernel: Kernel) -> Kernel:
+    """Where a cached row needs its exp again, plain passes can share one; merging states cannot."""
+    if kernel.width > _CACHED_WIDTH or not any(value.op == "exp" for value in kernel.nodes):
+        return kernel
+    outputs = [
+        dataclasses.replace(output, nodes=tuple(with_plain_reductions(output.nodes)))
+        for output in kernel.outputs
+    ]
+    return dataclasses.replace(kernel, outputs=tuple(outputs))
 
 
 def _call(kernel: Kernel, grid: Grid, operands: Sequence[Array], block_rows: int) -> list[Array]:

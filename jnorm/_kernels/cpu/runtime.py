@@ -20,6 +20,7 @@ from jnorm._kernels.cpu.builder import I32, I64, POINTER, VOID, Builder, Value
 DISPATCH = "jnorm_dispatch"
 MAX_BUFFERS = 32
 _POLLS = 50_000
+_MOST_REGIONS = 16
 _HUGE_PAGE, _MADV_HUGEPAGE = 1 << 21, 14
 
 
@@ -44,8 +45,9 @@ class _Job(ctypes.Structure):
         *((name, c_void_p) for name in ("api", "future", "kernel")),
         ("buffer_count", c_int64),
         ("buffers", c_void_p * MAX_BUFFERS),
-        *((name, c_int64) for name in ("next_block", "unfinished", "references")),
-        ("gap", c_int64 * 8),  # Keeps the counters off the table's cache line.
+        *((name, c_int64) for name in ("regions", "workers_seen", "unfinished", "references")),
+        ("gap", c_int64 * 8),
+        ("taken", c_int64 * (8 * _MOST_REGIONS)),  # A counter for each region, a cache line apart.
         ("table", _Table),
     )
 
@@ -70,6 +72,9 @@ class _Runtime(Builder):
         """Whether this thread took the counter to zero."""
         before = self.atomic_rmw("sub", self.field(job, _Job, counter), amount, "acq_rel")
         return self.icmp_signed("==", before, amount)
+
+    def taken(self, job: Value, region: Value) -> Value:
+        return self.at(self.field(job, _Job, "taken"), region, 64)
 
     def block_counts(self, job: Value) -> Value:
         return self.at(job, ctypes.sizeof(_Job))
@@ -147,18 +152,28 @@ def _define_run_block(module: ir.Module) -> ir.Function:
 
 
 def _define_work(module: ir.Module, run_block: ir.Function) -> ir.Function:
-    """Runs blocks until none is left, and counts them."""
-    b = _Runtime(module, "jnorm_work", I64, POINTER)
-    (job,), done = b.function.args, b.stack(8)
+    """Runs blocks until none is left, and counts them.
+
+    Each thread starts in a region of its own. Neighbours would fault in the same huge pages.
+    """
+    b = _Runtime(module, "jnorm_work", I64, POINTER, I64)
+    (job, worker), done = b.function.args, b.stack(8)
+    regions, blocks = b.job_value(job, "regions"), b.job_value(job, "table.blocks")
     b.write(done, I64(0))
-    again = b.append_basic_block()
-    b.branch(again)
-    b.position_at_end(again)
-    block = b.atomic_rmw("add", b.field(job, _Job, "next_block"), I64(1), "monotonic")
-    with b.if_then(b.icmp_signed("<", block, b.job_value(job, "table.blocks"))):
-        b.call(run_block, [job, block])
-        b.write(done, b.add(b.read(done), I64(1)))
+
+    def drain(turn: Value) -> None:
+        region = b.urem(b.add(worker, turn), regions)
+        first, end = (b.udiv(b.mul(b.add(region, I64(i)), blocks), regions) for i in (0, 1))
+        again = b.append_basic_block()
         b.branch(again)
+        b.position_at_end(again)
+        block = b.add(first, b.atomic_rmw("add", b.taken(job, region), I64(1), "monotonic"))
+        with b.if_then(b.icmp_signed("<", block, end)):
+            b.call(run_block, [job, block])
+            b.write(done, b.add(b.read(done), I64(1)))
+            b.branch(again)
+
+    b.loop(0, regions, drain)
     b.ret(b.read(done))
     return b.function
 
@@ -166,7 +181,8 @@ def _define_work(module: ir.Module, run_block: ir.Function) -> ir.Function:
 def _define_helper(module: ir.Module, work: ir.Function) -> ir.Function:
     b = _Runtime(module, "jnorm_helper", VOID, POINTER)
     (job,) = b.function.args
-    done = b.call(work, [job])
+    worker = b.atomic_rmw("add", b.field(job, _Job, "workers_seen"), I64(1), "monotonic")
+    done = b.call(work, [job, worker])
     with b.if_then(b.icmp_signed(">", done, I64(0))):
         b.finish(job, done)
     b.release(job)
@@ -184,7 +200,7 @@ def _define_dispatch(module: ir.Module, work: ir.Function, helper: ir.Function) 
         _start_helpers(b, job, b.read(b.field(frame, abi.CallFrame, "ctx")), helper)
 
     # `unfinished` counts one more than the blocks, so no helper can complete a missing future.
-    own = b.add(b.call(work, [job]), I64(1))
+    own = b.add(b.call(work, [job, I64(0)]), I64(1))
     with b.if_then(_helpers_are_busy(b, job, own)):
         arguments, _ = b.call_xla(job, "Future_Create", future=I64(0))
         future = b.read(b.field(arguments, abi.Future_Create_Args, "future"))
@@ -237,7 +253,9 @@ def _new_job(b: _Runtime, frame: Value, kernel: Value) -> Value:
         "api": from_frame("api"),
         "kernel": kernel,
         "buffer_count": count,
-        "next_block": I64(0),
+        "regions": I64(1),
+        "taken": I64(0),
+        "workers_seen": I64(1),
         "unfinished": b.add(b.job_value(job, "table.blocks"), I64(1)),
         "references": I64(1),
     }.items():
@@ -278,5 +296,8 @@ def _start_helpers(b: _Runtime, job: Value, context: Value, helper: ir.Function)
             b.count_down(job, "references", I64(1))
 
     with b.if_then(b.icmp_signed(">", workers, I64(1))):
+        regions = b.smaller(workers, I64(_MOST_REGIONS))
+        b.write(b.field(job, _Job, "regions"), regions)
+        b.loop(1, regions, lambda region: b.write(b.taken(job, region), I64(0)))
         b.write(b.field(job, _Job, "references"), workers)
         b.loop(1, workers, start)
