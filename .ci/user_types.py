@@ -17,6 +17,7 @@ assert_type(jnorm.add_layer_norm(x, x, return_stats=True), tuple[Array, Array, j
 assert_type(jnorm.batch_norm(x, return_stats=True), tuple[Array, jnorm.BatchStats])
 assert_type(jnorm.logsumexp(x, -1), Array)
 assert_type(jnorm.logsumexp(x, return_sign=True), tuple[Array, Array])
+assert_type(jnorm.logsumexp(x, return_sign=x.ndim > 1), Array | tuple[Array, Array])
 assert_type(jnorm.cross_entropy(x, [0, 1], return_aux=True), tuple[Array, jnorm.Aux])
 assert_type(jnorm.softmax(x), Array)
 

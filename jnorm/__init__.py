@@ -4,12 +4,12 @@
 """
 
 from jnorm import ascend
-from jnorm._core.explain import explain
+from jnorm._core.explain import Explanation, explain
 from jnorm._core.sharding import activation_sharding
 from jnorm._ops.add_norms import add_layer_norm, add_rms_norm
 from jnorm._ops.channel_norms import BatchStats, batch_norm, group_norm, instance_norm
 from jnorm._ops.cross_entropy import cross_entropy
-from jnorm._ops.deepnet import deepnet_constants, deepnet_init
+from jnorm._ops.deepnet import DeepNetConstants, StackConstants, deepnet_constants, deepnet_init
 from jnorm._ops.image import CLIP_MEAN, CLIP_STD, IMAGENET_MEAN, IMAGENET_STD, normalize
 from jnorm._ops.linear_cross_entropy import linear_cross_entropy
 from jnorm._ops.logsumexp import logsumexp
@@ -28,6 +28,9 @@ __all__ = [
     "IMAGENET_STD",
     "Aux",
     "BatchStats",
+    "DeepNetConstants",
+    "Explanation",
+    "StackConstants",
     "Stats",
     "activation_sharding",
     "add_layer_norm",

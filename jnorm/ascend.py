@@ -21,7 +21,7 @@ from jnorm._kernels.row import Row
 from jnorm._ops import image, norm_call
 from jnorm._ops.logsumexp import logsumexp as _logsumexp
 from jnorm._ops.mean import mean as _mean
-from jnorm._ops.norm_maths import Norm, affine
+from jnorm._ops.norm_maths import Norm, scale_and_shift
 
 __all__ = [
     "logsumexp",
@@ -86,10 +86,9 @@ class _NormWithSavedStatistics(Norm):
     """Takes `mean` and `rstd` as inputs, which puts them where the shared backward looks."""
 
     def forward(self, row: Row, **inputs: Array) -> tuple[Values, Values]:  # type: ignore[override]
-        unit = (affine(inputs["x"], inputs["alpha"], inputs["addend"]) - inputs["mean"]) * inputs[
-            "rstd"
-        ]
-        return {"y": affine(unit, inputs["scale"], inputs["bias"]).astype(self.dtype)}, {}
+        total = scale_and_shift(inputs["x"], inputs["alpha"], inputs["addend"])
+        unit = (total - inputs["mean"]) * inputs["rstd"]
+        return {"y": scale_and_shift(unit, inputs["scale"], inputs["bias"]).astype(self.dtype)}, {}
 
 
 @jitted("dy", "x", "gx", "gamma", "mean", "rstd", numbers=("alpha",))

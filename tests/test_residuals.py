@@ -62,3 +62,13 @@ def test_cross_entropy_makes_no_one_hot_array_or_float32_copy():
     logits = jax.ShapeDtypeStruct((ROWS, WIDTH), jnp.bfloat16)
     program = jax.jit(jax.value_and_grad(loss)).lower(logits, classes_for(ROWS, WIDTH)).compile()
     assert program.memory_analysis().temp_size_in_bytes < ROWS * WIDTH / 8
+
+
+def test_each_tokens_linear_loss_keeps_no_float32_copy_of_the_kernel():
+    arrays = {
+        "hidden": noise(ROWS, 8, dtype="bfloat16"),
+        "kernel": noise(8, WIDTH, dtype="bfloat16"),
+    }
+    labels = classes_for((ROWS,), WIDTH)
+    _, residuals = residuals_of(jnorm.linear_cross_entropy, arrays, labels=labels, reduction="none")
+    assert [array.dtype for array in residuals if array.size >= WIDTH] == [jnp.bfloat16]

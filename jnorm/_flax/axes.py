@@ -6,7 +6,7 @@ from typing import Any
 
 from jnorm._core.checks import Checks
 from jnorm._kernels.row import Shape
-from jnorm._ops.norm_call import Kind
+from jnorm._ops.norm_call import NormKind
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,7 +15,7 @@ class LayerAxes:
 
     reduced: tuple[int, ...]
     features: tuple[int, ...]
-    kind: Kind = "layer"
+    kind: NormKind = "layer"
     num_groups: int | None = None
 
     def feature_shape(self, shape: Shape) -> Shape:
@@ -26,7 +26,7 @@ def checks_of(layer: Any) -> Checks:
     return Checks(type(layer).__name__)
 
 
-def layer_norm_axes(layer: Any, shape: Shape, kind: Kind = "layer") -> LayerAxes:
+def layer_norm_axes(layer: Any, shape: Shape, kind: NormKind = "layer") -> LayerAxes:
     return LayerAxes(
         _option(layer, "reduction_axes", shape), _option(layer, "feature_axes", shape), kind
     )

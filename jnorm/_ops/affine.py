@@ -14,7 +14,7 @@ from jnorm._core.rule import apply, working_dtype
 from jnorm._kernels.row import Row
 from jnorm._ops.masks import keep
 from jnorm._ops.norm_call import offset_scale
-from jnorm._ops.norm_maths import affine
+from jnorm._ops.norm_maths import scale_and_shift
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Affine(RowOp):
         bias: Array | None = None,
         mask: Array | None = None,
     ) -> tuple[Values, Values]:
-        y = affine(x.astype(centre.dtype) - centre, gain, bias)
+        y = scale_and_shift(x.astype(centre.dtype) - centre, gain, bias)
         return {"y": keep(mask, y).astype(self.dtype)}, {}
 
     def backward(

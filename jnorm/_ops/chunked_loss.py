@@ -210,7 +210,10 @@ def _summed_in(wide: Array, value: Array) -> Array:
     return value
 
 
-_summed_in.defjvps(lambda tangent, result, *_: tangent.astype(result.dtype), None)
+@_summed_in.defjvp
+def _summed_in_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> Any:
+    # The copy's value is never used, so it is neither made nor saved.
+    return primals[1], tangents[0].astype(primals[1].dtype)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

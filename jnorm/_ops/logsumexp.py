@@ -1,7 +1,7 @@
 """logsumexp: plain, weighted, signed and complex."""
 
 import dataclasses
-from typing import Any, Literal, overload
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,6 +19,16 @@ from jnorm._ops.mean import inexact
 from jnorm._ops.peaks import peak_and_rest, shifted, with_rest_cotangent
 
 
+class _Keywords(TypedDict, total=False):
+    dtype: DTypeLike | None
+    axis_name: AxisName | None
+    implementation: Implementation
+
+
+class _Options(_Keywords, total=False):
+    where: ArrayInput | None
+
+
 @overload
 def logsumexp(
     a: ArrayInput,
@@ -26,12 +36,18 @@ def logsumexp(
     b: ArrayInput | None = None,
     keepdims: bool = False,
     return_sign: Literal[False] = False,
-    where: ArrayInput | None = None,
-    *,
-    dtype: DTypeLike | None = None,
-    axis_name: AxisName | None = None,
-    implementation: Implementation = None,
+    **options: Unpack[_Options],
 ) -> Array: ...
+@overload
+def logsumexp(
+    a: ArrayInput,
+    axis: Axis | None = None,
+    b: ArrayInput | None = None,
+    keepdims: bool = False,
+    *,
+    return_sign: Literal[True],
+    **options: Unpack[_Options],
+) -> tuple[Array, Array]: ...
 @overload
 def logsumexp(
     a: ArrayInput,
@@ -40,11 +56,8 @@ def logsumexp(
     keepdims: bool = False,
     return_sign: bool = False,
     where: ArrayInput | None = None,
-    *,
-    dtype: DTypeLike | None = None,
-    axis_name: AxisName | None = None,
-    implementation: Implementation = None,
-) -> tuple[Array, Array]: ...
+    **options: Unpack[_Keywords],
+) -> Array | tuple[Array, Array]: ...
 @jitted("a", "b", "where")
 def logsumexp(
     a: ArrayInput,

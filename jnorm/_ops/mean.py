@@ -52,16 +52,15 @@ def mean(
     mask = check.mask_for(where, "x", x.shape)
     result = check.any_dtype("dtype", dtype, inexact(x.dtype))
     if not jnp.issubdtype(result, jnp.inexact):
-        if axis_name is not None:
-            raise check.error(f"dtype is {result}, but must be a float dtype to go with axis_name.")
+        if axis_name is not None or check.implementation(implementation) == "kernel":
+            raise check.error(f"dtype is {result}, but axis_name and kernels need a float dtype.")
         return jnp.mean(x, axes, result, keepdims=keepdims, where=mask)
 
     def real_mean(part: Array) -> Array:
         op = Mean(jnp.finfo(result).dtype.name)
         wide = working_dtype(inexact(part.dtype), op.dtype)
-        return apply(check, op, {"x": part, "mask": mask}, axes, wide, axis_name, implementation)[
-            "mean"
-        ]
+        inputs = {"x": part, "mask": mask}
+        return apply(check, op, inputs, axes, wide, axis_name, implementation)["mean"]
 
     is_complex = jnp.iscomplexobj(x) and jnp.issubdtype(result, jnp.complexfloating)
     value = lax.complex(real_mean(x.real), real_mean(x.imag)) if is_complex else real_mean(x.real)

@@ -12,7 +12,7 @@ from jnorm._core.rule import apply, promoted, working_dtype
 from jnorm._kernels.row import Shape
 from jnorm._ops.norm_maths import Norm
 
-Kind = Literal["layer", "rms", "l2"]
+NormKind = Literal["layer", "rms", "l2"]
 
 
 class Stats(NamedTuple):
@@ -44,7 +44,7 @@ class NormOptions(CommonOptions, total=False):
 
 def normalise(
     check: Checks,
-    kind: Kind,
+    kind: NormKind,
     x: Array,
     axes: tuple[int, ...],
     *,
@@ -120,7 +120,7 @@ def trailing_axes(
 
 def norm_over_axes(
     function: str,
-    kind: Kind,
+    kind: NormKind,
     x: Any,
     *,
     axis: Axis | None,

@@ -54,14 +54,14 @@ class Norm(RowOp):
         bias: Array | None = None,
         mask: Array | None = None,
     ) -> tuple[Values, Values]:
-        total, elements = affine(x, alpha, addend), {}
+        total, elements = scale_and_shift(x, alpha, addend), {}
         if self.total_dtype:
             elements["total"] = total.astype(self.total_dtype)
             total = row.round_to(total, self.total_dtype)
         unit, statistics = self._normalise(row, total, epsilon, mask)
         if self.unit_dtype:
             unit = row.round_to(unit, self.unit_dtype)
-        y = affine(unit, statistics.get("gain", scale), bias)
+        y = scale_and_shift(unit, statistics.get("gain", scale), bias)
         y = y * lax.logistic(y) if self.silu else y
         return elements | {"y": keep(self._hiding(mask), y).astype(self.dtype)}, statistics
 
@@ -110,7 +110,11 @@ class Norm(RowOp):
         **saved: Any,
     ) -> Values:
         x, alpha, hiding = saved.get("x"), saved.get("alpha"), self._hiding(mask)
-        total = saved["total"] if x is None else affine(keep(hiding, x), alpha, saved.get("addend"))
+        total = (
+            saved["total"]
+            if x is None
+            else scale_and_shift(keep(hiding, x), alpha, saved.get("addend"))
+        )
         share = 1 / jnp.maximum(count_of(row, mask, total.dtype), 1)
         centred = keep(hiding, total if mean is None else keep(hiding, total) - mean)
         rough = centred * rstd
@@ -121,8 +125,8 @@ class Norm(RowOp):
 
         dy = cotangents.get("y", jnp.zeros_like(total))
         if self.silu:
-            dy = dy * silu_slope(affine(unit, scale, saved.get("bias")))
-        dunit = keep(hiding, affine(dy, saved.get("gain", scale), None))
+            dy = dy * silu_slope(scale_and_shift(unit, scale, saved.get("bias")))
+        dunit = keep(hiding, scale_and_shift(dy, saved.get("gain", scale), None))
 
         # The gradient is rstd * (dunit - level - unit * slope), for two numbers a row.
         slope, level = row.sum(dunit * rough), None
@@ -160,7 +164,7 @@ class Norm(RowOp):
         return gradients | {"epsilon": keep(mask, depsilon)}
 
 
-def affine(x: Array, scale: Array | None, bias: Array | None) -> Array:
+def scale_and_shift(x: Array, scale: Array | None, bias: Array | None) -> Array:
     x = x if scale is None else x * scale
     return x if bias is None else x + bias
 

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 
 from jnorm._kernels.cpu import codegen, ffi_abi, machine, runtime
+from jnorm._kernels.cpu.sweeps import row_bytes
 from jnorm._kernels.graph import Unsupported, input_node, with_plain_reductions
 from jnorm._kernels.reductions import SUM
 from jnorm._kernels.row import Shape
@@ -95,7 +96,7 @@ def _call(kernel: Kernel, grid: Grid, operands: Sequence[Array], block_rows: int
 def _block_rows(kernel: Kernel, grid: Grid) -> int:
     """Depends on the shapes alone, so that the number of threads cannot change a sum."""
     all_rows = math.prod(grid.shape)
-    rows = max(all_rows // _MOST_BLOCKS, _SMALLEST_BLOCK // codegen.row_bytes(kernel), 1)
+    rows = max(all_rows // _MOST_BLOCKS, _SMALLEST_BLOCK // row_bytes(kernel), 1)
     if any(output.kind is Kind.COLUMN for output in kernel.outputs):
         fewest, most = _SUMMED_ROWS
         rows = min(max(rows, min(fewest, all_rows // _FEWEST_BLOCKS)), most)
