@@ -60,6 +60,7 @@ class Case:
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     masked: bool = False
     float32_parameters: bool = False
+    off_centre: bool = False  # x lies three deviations from 0, which costs jnorm a pass.
     interface: str = "function"
     # torch.compile takes seconds a case, so a full run cannot afford it everywhere.
     torch_compile: bool = False
@@ -68,7 +69,8 @@ class Case:
     def name(self) -> str:
         words = [self.op, "x".join(map(str, self.shape)), self.dtype]
         words += [f"{key}={value}" for key, value in self.options.items()]
-        words += [flag for flag in ("masked", "float32_parameters") if getattr(self, flag)]
+        flags = "masked", "float32_parameters", "off_centre"
+        words += [flag for flag in flags if getattr(self, flag)]
         return " ".join(words if self.interface == "function" else [*words, self.interface])
 
     @property
@@ -108,6 +110,8 @@ class Case:
                 return rng.integers(stop, size=like.shape, dtype=like.dtype)
             if name == "where":
                 return rng.random(like.shape, np.float32) < 0.75
+            if name == "x" and self.off_centre:
+                return np.asarray(normal(rng, like) + 3, like.dtype)
             return normal(rng, like, like.shape[0] ** -0.5 if name == "kernel" else 1.0)
 
         return {k: jnp.asarray(draw(k, like)) for k, like in self.abstract_operands().items()}

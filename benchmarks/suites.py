@@ -66,6 +66,9 @@ _MORE = [
     Case("layer_norm", (4096, 1024), F32, masked=True),
     _compiled("softmax", (16, 512, 512), F32, masked=True),
     Case("logsumexp", (4096, 1024), F16, masked=True),
+    # Rows that fail the one-pass check.
+    Case("layer_norm", (4096, 1024), F32, off_centre=True),
+    Case("batch_norm", (32, 32, 32, 128), F32, off_centre=True),
 ]
 _GPU = [
     _compiled("rms_norm", (32768, 4096), BF16),

@@ -112,9 +112,10 @@ def test_how_many_matrix_products_run(wrt, options, products):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_language_model_head_never_holds_all_its_logits(dtype):
+@pytest.mark.parametrize(("tokens", "saving"), [(16384, 8), (1024, 1), (256, 1)])
+def test_a_language_model_head_needs_less_memory(dtype, tokens, saving):
     optax = pytest.importorskip("optax")
-    tokens, features, classes = 16384, 2048, 128256
+    features, classes = 2048, 128256
     shapes = [
         ((tokens, features), dtype),
         ((features, classes), dtype),
@@ -129,4 +130,4 @@ def test_a_language_model_head_never_holds_all_its_logits(dtype):
     def unfused(hidden, kernel, labels):
         return optax.softmax_cross_entropy_with_integer_labels(hidden @ kernel, labels).mean()
 
-    assert temporary_bytes(jnorm.linear_cross_entropy) <= temporary_bytes(unfused) / 8
+    assert temporary_bytes(jnorm.linear_cross_entropy) <= temporary_bytes(unfused) / saving

@@ -70,5 +70,7 @@ def test_each_tokens_linear_loss_keeps_no_float32_copy_of_the_kernel():
         "kernel": noise(8, WIDTH, dtype="bfloat16"),
     }
     labels = classes_for((ROWS,), WIDTH)
-    _, residuals = residuals_of(jnorm.linear_cross_entropy, arrays, labels=labels, reduction="none")
+    _, residuals = residuals_of(
+        jnorm.linear_cross_entropy, arrays, labels=labels, reduction="none", chunk_size=8
+    )
     assert [array.dtype for array in residuals if array.size >= WIDTH] == [jnp.bfloat16]

@@ -54,12 +54,15 @@ class ChunkedLoss:
         inner = dataclasses.replace(self, loss=dataclasses.replace(loss, axis=axis))
         # Only with shard_map's varying axes is each device's gradient that of one shared loss.
         can_fuse = set(loss.named.names) <= phases.varying_axes([looped["kernel"]])
-        total: Array | None
-        if loss.reduction != "none" and can_fuse:
+        total = None
+        if _is_one_chunk(looped):
+            outputs = inner.all_at_once(looped)
+        elif loss.reduction != "none" and can_fuse:
             total, outputs = _summed(inner, looped)
         else:
             outputs = inner.each_token(looped)
-            total = None if loss.reduction == "none" else outputs.pop("loss").sum()
+        if loss.reduction != "none" and total is None:
+            total = outputs.pop("loss").sum()
         outputs = {name: chunks.join(x) for name, x in outputs.items()}
         return (
             outputs | {"counted": loss.counted(arrays)} | ({} if total is None else {"loss": total})
@@ -146,6 +149,12 @@ class ChunkedLoss:
         with sharding.activation_sharding(None):  # The hint describes the hidden states.
             return self.loss.per_token(logits, chunk)
 
+    def all_at_once(self, arrays: Values) -> Values:
+        """For one chunk, where a running sum of the kernel's gradient would only cost memory."""
+        tokens, shared = _by_token_and_shared(arrays)
+        chunk = self._cleaned({name: x[0] for name, x in tokens.items()}) | shared
+        return {name: x[None] for name, x in self._losses(self._logits(chunk), chunk).items()}
+
     def each_token(self, arrays: Values) -> Values:
         """Differentiable in any way, at the price of making each chunk's logits again."""
         tokens, shared = _by_token_and_shared(arrays)
@@ -192,6 +201,11 @@ class ChunkedLoss:
         zeros = {name: jnp.zeros_like(x, dtype) for name, x in shared.items() if name in wanted}
         sums, stacked = lax.scan(step, zeros, tokens)
         return stacked[0], sums | stacked[1]
+
+
+def _is_one_chunk(arrays: Values) -> bool:
+    # In float16 the loop still pays: its gradients are made before a mean makes them underflow.
+    return arrays["hidden"].shape[0] == 1 and arrays["hidden"].dtype != np.float16
 
 
 def _on_cpu() -> bool:

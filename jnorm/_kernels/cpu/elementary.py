@@ -1,6 +1,7 @@
 """exp, log and their relatives as arithmetic, since LLVM would call libm for one lane at a time."""
 
 import decimal
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -23,15 +24,24 @@ def _bits(x: Array) -> Array:
     return lax.bitcast_convert_type(x, f"int{8 * x.dtype.itemsize}")
 
 
-def _exp_parts(x: Array) -> tuple[Array, Array, list[float]]:
-    """Splits exp(x) = 2 * half * exp(r), and gives the Taylor series of 2 * exp(r).
+@functools.cache
+def _expm1_over_x(degree: int) -> list[float]:
+    """A near-minimax polynomial for reduced arguments, with fewer terms than Taylor's."""
+    half = math.log(2) / 2
+    fit = np.polynomial.Chebyshev.interpolate(lambda r: np.expm1(r) / r, degree, [-half, half])
+    # Rounded, so that the code, and with it the kernel's name, is the same on every machine.
+    return fit.convert(kind=np.polynomial.Polynomial).coef.round(10).tolist()
+
+
+def _exp_parts(x: Array, may_overflow: bool = True) -> tuple[Array, Array, list[float]]:
+    """Splits exp(x) = 2 * half * exp(r), and gives a polynomial for 2 * exp(r).
 
     Halving the power of two keeps it finite for the largest x, and makes it 0 for the smallest.
     """
     info = np.finfo(x.dtype)
     lowest, highest = info.minexp * math.log(2), (info.maxexp + 0.25) * math.log(2)
     x = jnp.where(x < lowest, lowest, x)
-    x = jnp.where(x > highest, highest, x)
+    x = jnp.where(x > highest, highest, x) if may_overflow else x
     # Adding this rounds to an integer, and leaves the exponent field of `half` in the low bits.
     rounder = 1.5 * 2.0**info.nmant + (info.maxexp - 2)
     shifted = x * (1 / math.log(2)) + rounder
@@ -39,12 +49,17 @@ def _exp_parts(x: Array) -> tuple[Array, Array, list[float]]:
     coarse = round(math.log(2) * 2 ** (info.nmant // 2)) / 2 ** (info.nmant // 2)
     r = (x - exponent * coarse) - exponent * float(_LN2 - decimal.Decimal(coarse))
     half = lax.bitcast_convert_type(_bits(shifted) << info.nmant, x.dtype)
-    return half, r, [2 / math.factorial(n) for n in range(8 if info.bits == 32 else 14)]
+    terms = _expm1_over_x(5) if info.bits == 32 else [1 / math.factorial(n) for n in range(1, 14)]
+    return half, r, [2 * term for term in (1, *terms)]
 
 
-def exp(x: Array) -> Array:
-    half, r, series = _exp_parts(x)
+def exp(x: Array, may_overflow: bool = True) -> Array:
+    half, r, series = _exp_parts(x, may_overflow)
     return half * _polynomial(r, series)
+
+
+def exp_of_negative(x: Array) -> Array:
+    return exp(x, may_overflow=False)
 
 
 def expm1(x: Array) -> Array:

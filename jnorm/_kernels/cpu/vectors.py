@@ -9,9 +9,9 @@ import numpy as np
 from llvmlite import ir
 
 from jnorm._kernels.cpu.builder import I1, I8, I16, I32, POINTER, VOID, Builder, Value
-from jnorm._kernels.cpu.elementary import FUNCTIONS
+from jnorm._kernels.cpu.elementary import FUNCTIONS, exp_of_negative
 from jnorm._kernels.cpu.machine import Machine
-from jnorm._kernels.graph import Node, Unsupported, evaluate, input_node, trace, walk
+from jnorm._kernels.graph import Node, Unsupported, constant, evaluate, input_node, trace, walk
 
 F32, F64 = np.dtype(np.float32), np.dtype(np.float64)
 _HALVES = np.dtype(np.float16), np.dtype(jnp.bfloat16)
@@ -70,6 +70,15 @@ def fusable_products(nodes: Sequence[Node]) -> frozenset[Node]:
     """Products with one user. Fusing just these makes every pass round a value the same way."""
     users = collections.Counter(arg for value in nodes for arg in value.args)
     return frozenset(v for v in nodes if v.op == "mul" and v.dtype in (F32, F64) and users[v] == 1)
+
+
+def _is_at_most_zero(value: Node) -> bool:
+    """Recognises `where(a >= b, 0, a - b)`, whose exp needs no guard against overflow."""
+    if value.op != "select_n" or len(value.args) != 3:
+        return False
+    condition, otherwise, then = value.args
+    is_gap = (condition.op, otherwise.op) == ("ge", "sub") and condition.args == otherwise.args
+    return is_gap and then is constant(0, value.dtype)
 
 
 class Vectors:
@@ -177,6 +186,8 @@ class Vectors:
                 return build.select(build.fcmp_unordered("uno", b, b), b, chosen)
             if op in ("abs", "sqrt"):
                 return self._intrinsic("fabs" if op == "abs" else op, *args)
+            if op == "exp" and _is_at_most_zero(value.args[0]):
+                return self.call(exp_of_negative, dtype, *args)[0]
             if op in FUNCTIONS:
                 return self.call(FUNCTIONS[op], dtype, *args)[0]
         elif dtype not in _HALVES:
