@@ -29,7 +29,9 @@ def draw(results: dict[str, Any], folder: Path) -> list[Path]:
     def of(*sections: str, phase: str | None = None) -> list[Row]:
         return [r for r in rows if r["section"] in sections and phase in (None, r["phase"])]
 
+    compiled = [row for row in of("ops", phase=BOTH) if "torch.compile" in row["results"]]
     plots = {
+        "every-peer": ("Forward plus backward", "Time", compiled, _seconds),
         "forward-backward": ("Forward plus backward", "Time", of("ops", phase=BOTH), _seconds),
         "forward": ("Forward alone", "Time", of("ops", phase=FORWARD), _seconds),
         "interfaces": ("Forward plus backward", "Time", of("interfaces", phase=BOTH), _seconds),

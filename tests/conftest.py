@@ -9,6 +9,8 @@ from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
 jax.config.update("jax_num_cpu_devices", 8)
+if jax.default_backend() == "gpu":
+    jax.config.update("jax_default_matmul_precision", "highest")  # Not TF32.
 
 settings.register_profile(
     "seeded",
