@@ -76,7 +76,8 @@ def test_one_kernel_serves_every_batch_size():
     def kernels(rows):
         def f(x, scale):
             y = jnorm.batch_norm(jnorm.layer_norm(x, scale), scale, implementation="kernel")
-            return jnorm.cross_entropy(y, jnp.zeros(rows, int))
+            overall = jnorm.mean(y * y, implementation="kernel")
+            return overall**2 + jnorm.cross_entropy(y, jnp.zeros(rows, int))
 
         shapes = (jax.ShapeDtypeStruct(shape, np.float32) for shape in [(rows, 40), (40,)])
         return set(kernels_in(jax.jit(jax.grad(f, (0, 1))).lower(*shapes))), len(graph._nodes)

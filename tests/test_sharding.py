@@ -329,3 +329,22 @@ def test_kernels_run_when_an_explicit_axis_is_idle(spec):
     with jax.set_mesh(devices):
         got = run(with_gradients(op.ours), place(op, devices, spec, None), True)
     assert_close(got, on_one_device(op))
+
+
+def test_class_weights_under_vmap_over_an_explicit_axis():
+    (logits,) = OPS["cross_entropy"].arguments()
+    labels, weights = np.asarray(labels_for(logits)), 1 + logits[0, 0] ** 2
+    f = jax.vmap(jax.grad(functools.partial(jnorm.cross_entropy, class_weights=weights)))
+    want = f(logits, labels)
+    with jax.set_mesh(mesh(Explicit, Explicit)):
+        assert_close(run(f, jax.device_put((logits, labels), P("data")), True), want)
+
+
+@pytest.mark.parametrize("name", ["rms_norm", "linear_cross_entropy"])
+def test_a_reduced_parameter_gets_an_unreduced_gradient(name):
+    op = OPS[name]
+    with jax.set_mesh(mesh(Explicit, Explicit)):
+        x, parameter = map(jax.device_put, op.arguments(), (P("data"), P(reduced={"data"})))
+        _, (_, gradient) = jax.jit(with_gradients(op.ours))(x, parameter)
+        assert gradient.sharding.spec.unreduced == {"data"}
+        assert_close(jax.reshard(gradient, P()), on_one_device(op)[1][1])

@@ -53,9 +53,15 @@ def mesh_of(arrays: Sequence[Array]) -> Any:
     return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
 
 
+def explicit_sharding(array: Array) -> NamedSharding | None:
+    """An `out_sharding` like that of `array`, which only an Explicit mesh needs."""
+    own = jax.typeof(array).sharding
+    return own if own.mesh.explicit_axes else None
+
+
 def axes_of(spec: Any, rank: int) -> list[MeshAxes]:
     """The mesh axes that each of an array's axes is split over."""
-    entries = [*spec, *[None] * (rank - len(spec))]
+    entries = [*spec.partitions, *[None] * (rank - len(spec))]
     return [
         () if entry is None else entry if isinstance(entry, tuple) else (entry,)
         for entry in entries
@@ -136,7 +142,8 @@ def shard_map(
             tuple(n for n in entry if n in mesh.explicit_axes)
             for entry in axes_of(spec, array.ndim)
         ]
-        if wanted == axes_of(jax.typeof(array).sharding.spec, array.ndim):
+        own = jax.typeof(array).sharding.spec
+        if wanted == axes_of(own, array.ndim) and not (own.reduced or own.unreduced):
             return array
         return jax.reshard(array, NamedSharding(mesh, spec_of(wanted)))
 

@@ -56,6 +56,8 @@ class Job:
         is_fusable = (
             axes
             and not self.row.named.names
+            # With the first axis inside the row, every batch size would need a kernel.
+            and (0 not in axes or len(shape) == 1)
             and math.prod(shape[split:]) == self.width
             and all(math.prod(array[split:]) in (1, self.width) for array in shapes)
             and (self.width < _LONG_ROW or self.size >= FEW_ROWS * self.width)

@@ -40,15 +40,13 @@ def normalise_groups(
     options |= {name: grouped(options.get(name)) for name in ("scale", "bias", "mask")}
     axes = tuple(sorted([channel + 1, *(axis + (axis > channel) for axis in positions)]))
     outputs = normalise(check, "layer", grouped(x), axes, **options)  # type: ignore[arg-type]
-    own = jax.typeof(x).sharding
-    y = lax.reshape(outputs.pop("y"), x.shape, out_sharding=own if own.mesh.explicit_axes else None)
+    y = lax.reshape(outputs.pop("y"), x.shape, out_sharding=sharding.explicit_sharding(x))
     return {name: value.squeeze(channel + 1) for name, value in outputs.items()} | {"y": y}
 
 
 def _grouped_sharding(array: Array, channel: int, groups: int) -> jax.NamedSharding | None:
     """Sharded channels become sharded groups, unless a group would lie across devices."""
-    own = jax.typeof(array).sharding
-    if not own.mesh.explicit_axes:
+    if (own := sharding.explicit_sharding(array)) is None:
         return None
     split = sharding.axes_of(own.spec, array.ndim)
     shards = sharding.shards(own.mesh, split[channel])

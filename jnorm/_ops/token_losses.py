@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jnorm._core import sharding
 from jnorm._core.checks import ArrayInput, AxisName, Checks, Number, concrete, fits
 from jnorm._core.op import Implementation, Values
 from jnorm._core.rule import apply
@@ -139,7 +140,8 @@ class Loss:
         if table is None or not jnp.issubdtype(labels.dtype, np.integer) or table.size == 0:
             return 1.0
         local = labels.astype(np.int32) - self._first_class(table.size)
-        found = table.ravel()[jnp.clip(local, 0, table.size - 1)]
+        position = jnp.clip(local, 0, table.size - 1)
+        found = table.ravel().at[position].get(out_sharding=sharding.explicit_sharding(position))
         return self.named.join(lax.psum, jnp.where((local >= 0) & (local < table.size), found, 0))
 
     def counted(self, arrays: Values) -> Array:

@@ -30,7 +30,7 @@ def _expm1_over_x(degree: int) -> list[float]:
     half = math.log(2) / 2
     fit = np.polynomial.Chebyshev.interpolate(lambda r: np.expm1(r) / r, degree, [-half, half])
     # Rounded, so that the code, and with it the kernel's name, is the same on every machine.
-    return fit.convert(kind=np.polynomial.Polynomial).coef.round(10).tolist()
+    return [round(float(term), 10) for term in fit.convert(kind=np.polynomial.Polynomial).coef]
 
 
 def _exp_parts(x: Array, may_overflow: bool = True) -> tuple[Array, Array, list[float]]:
