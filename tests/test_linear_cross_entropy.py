@@ -112,7 +112,7 @@ def test_how_many_matrix_products_run(wrt, options, products):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize(("tokens", "saving"), [(16384, 8), (1024, 1), (256, 1)])
+@pytest.mark.parametrize(("tokens", "saving"), [(16384, 8), (2560, 1), (1024, None), (256, None)])
 def test_a_language_model_head_needs_less_memory(dtype, tokens, saving):
     optax = pytest.importorskip("optax")
     features, classes = 2048, 128256
@@ -130,4 +130,6 @@ def test_a_language_model_head_needs_less_memory(dtype, tokens, saving):
     def unfused(hidden, kernel, labels):
         return optax.softmax_cross_entropy_with_integer_labels(hidden @ kernel, labels).mean()
 
-    assert temporary_bytes(jnorm.linear_cross_entropy) <= temporary_bytes(unfused) / saving
+    ours, theirs = temporary_bytes(jnorm.linear_cross_entropy), temporary_bytes(unfused)
+    # One chunk is the plain version, plus a copy of the hidden states with dead tokens cleaned.
+    assert ours <= (theirs / saving if saving else theirs + 2 * 4 * tokens * features)

@@ -71,7 +71,9 @@ class ChunkedLoss:
     def _chunking(self, arrays: Values) -> "_Chunking":
         shape, mesh = arrays["hidden"].shape[:-1], sharding.mesh_of(list(arrays.values()))
         classes = arrays["kernel"].shape[not self.transposed]
-        if not all(isinstance(n, int) for n in (*shape, classes)):  # Symbolic, under jax.export.
+        if not all(
+            isinstance(n, int) for n in (*shape, *arrays["kernel"].shape)
+        ):  # Symbolic, under jax.export.
             return _Chunking(shape, (1,) * len(shape), self.chunk_size or _FEWEST_TOKENS)
         devices = sharding.shards(mesh, mesh.auto_axes)
         lanes = tuple(math.gcd(n, devices) for n in shape)
@@ -80,7 +82,10 @@ class ChunkedLoss:
         size = self.chunk_size or max(
             min(max(share, _FEWEST_TOKENS), _MOST_TOKENS), _SMALL_LOGITS // max(classes, 1)
         )
-        count = max(1, -(-own // size))
+        # A loop holds two chunks' logits, and a float32 gradient beside a narrower kernel.
+        is_narrow = arrays["kernel"].dtype.itemsize < 4
+        break_even = max(2 * _FEWEST_TOKENS, arrays["hidden"].shape[-1] * is_narrow)
+        count = max(1, -(-own // size)) if self.chunk_size or own > break_even else 1
         return _Chunking(shape, lanes, max(1, -(-in_lane // count)))
 
     def _with_common_axes(self, arrays: Values) -> Values:
@@ -114,10 +119,10 @@ class ChunkedLoss:
             "hidden": jnp.where(self.loss.is_live(chunk) | jnp.isfinite(hidden), hidden, 0)
         }
 
-    def _logits(self, chunk: Values) -> Array:
+    def _logits(self, chunk: Values, in_loop: bool = True) -> Array:
         hidden, kernel = chunk["hidden"], chunk["kernel"]
-        # For a bfloat16 result, XLA's CPU compiler would make a float32 copy of the kernel.
-        dtype = self.loss.dtype if _on_cpu() else None
+        # For a bfloat16 result, XLA's CPU compiler would keep a float32 kernel all through a loop.
+        dtype = self.loss.dtype if in_loop and _on_cpu() else None
         logits = self._product(f"...f,{self._kernel_axes}->...c", hidden, kernel, dtype)
         logits = logits.astype(promoted(hidden.dtype, kernel.dtype))
         if "bias" not in chunk:
@@ -153,7 +158,8 @@ class ChunkedLoss:
         """For one chunk, where a running sum of the kernel's gradient would only cost memory."""
         tokens, shared = _by_token_and_shared(arrays)
         chunk = self._cleaned({name: x[0] for name, x in tokens.items()}) | shared
-        return {name: x[None] for name, x in self._losses(self._logits(chunk), chunk).items()}
+        outputs = self._losses(self._logits(chunk, in_loop=False), chunk)
+        return {name: x[None] for name, x in outputs.items()}
 
     def each_token(self, arrays: Values) -> Values:
         """Differentiable in any way, at the price of making each chunk's logits again."""
