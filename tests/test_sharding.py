@@ -277,9 +277,11 @@ def test_loss_options_with_a_sharded_vocabulary(types):
             "softcap": 5.0,
             "return_aux": True,
         }
-        fused = jnorm.linear_cross_entropy(hidden, kernel, labels, bias=bias, **options)
+        fused = jnorm.linear_cross_entropy(
+            hidden, kernel, labels, bias=bias, chunk_size=5, **options
+        )
         each = jnorm.linear_cross_entropy(
-            hidden, kernel.T, labels, transpose_kernel=True, reduction="none"
+            hidden, kernel.T, labels, transpose_kernel=True, chunk_size=5, reduction="none"
         )
         loss, aux = jnorm.cross_entropy(logits, labels, label_smoothing=0.1, **options)
         return fused[0] + fused[1].logsumexp.mean() + jnp.sin(each).sum() + loss, (fused[1], aux)
