@@ -93,8 +93,7 @@ def kernel_job(call: Call, results: Sequence[Slot], operands: Operands) -> Job:
             return Target((graph.node("convert", [nodes[slot.name]], slot.dtype),), slot.shape)
         return Target((nodes[slot.name],), slot.shape, SUM)
 
-    leaves = jax.tree.leaves(operands)
-    arrays = {graph.input_node(i, leaf.dtype): leaf for i, leaf in enumerate(leaves)}
+    arrays = graph.as_inputs(jax.tree.leaves(operands))
     return Job(call.row, arrays, [target(slot) for slot in results], call.op.is_light)
 
 

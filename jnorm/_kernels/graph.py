@@ -63,6 +63,11 @@ def input_node(position: int, dtype: DTypeLike) -> Node:
     return node("input", (), dtype, position)
 
 
+def as_inputs(values: Sequence[Any]) -> dict[Node, Any]:
+    """Each of `values`, under the "input" node of its position and dtype."""
+    return {input_node(i, value.dtype): value for i, value in enumerate(values)}
+
+
 def reduced(reduction: Reduction, args: Sequence[Node]) -> tuple[Node, ...]:
     whole = node("reduce", args, args[0].dtype, reduction)
     return tuple(node("part", [whole], whole.dtype, i) for i in range(len(reduction.identity)))
@@ -181,8 +186,7 @@ def trace(fn: Callable[..., Any], dtypes: tuple[np.dtype, ...]) -> tuple[Node, .
 
 def inline(fn: Callable[..., Any], args: Sequence[Node]) -> list[Node]:
     """The nodes of `fn(*args)`."""
-    bound = {input_node(i, value.dtype): value for i, value in enumerate(args)}
-    return substitute(trace(fn, tuple(value.dtype for value in args)), bound)
+    return substitute(trace(fn, tuple(value.dtype for value in args)), as_inputs(args))
 
 
 def with_plain_reductions(roots: Sequence[Node]) -> list[Node]:

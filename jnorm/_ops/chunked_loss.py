@@ -52,21 +52,24 @@ class ChunkedLoss:
             {name: chunks.split(x) for name, x in tokens.items()} | shared
         )
         inner = dataclasses.replace(self, loss=dataclasses.replace(loss, axis=axis))
+        summed, outputs = inner._over_chunks(looped)
+        by_token = {name: chunks.join(x) for name, x in outputs.items()}
+        return summed | by_token | {"counted": loss.counted(arrays)}
+
+    def _over_chunks(self, arrays: Values) -> tuple[Values, Values]:
+        """The summed "loss" if it is to be reduced, and the outputs that stay with each token."""
+        is_reduced = self.loss.reduction != "none"
         # Only with shard_map's varying axes is each device's gradient that of one shared loss.
-        can_fuse = set(loss.named.names) <= phases.varying_axes([looped["kernel"]])
-        total = None
-        if _is_one_chunk(looped):
-            outputs = inner.all_at_once(looped)
-        elif loss.reduction != "none" and can_fuse:
-            total, outputs = _summed(inner, looped)
+        can_fuse = set(self.loss.named.names) <= phases.varying_axes([arrays["kernel"]])
+        if _is_one_chunk(arrays):
+            outputs = self.all_at_once(arrays)
+        elif is_reduced and can_fuse:
+            total, outputs = _summed(self, arrays)
+            return {"loss": total}, outputs
         else:
-            outputs = inner.each_token(looped)
-        if loss.reduction != "none" and total is None:
-            total = outputs.pop("loss").sum()
-        outputs = {name: chunks.join(x) for name, x in outputs.items()}
-        return (
-            outputs | {"counted": loss.counted(arrays)} | ({} if total is None else {"loss": total})
-        )
+            outputs = self.each_token(arrays)
+        summed = {"loss": outputs.pop("loss").sum()} if is_reduced else {}
+        return summed, outputs
 
     def _chunking(self, arrays: Values) -> "_Chunking":
         shape, mesh = arrays["hidden"].shape[:-1], sharding.mesh_of(list(arrays.values()))

@@ -18,8 +18,8 @@ from jnorm._kernels.graph import (
     Node,
     TracedRow,
     apply_elementwise,
+    as_inputs,
     evaluate,
-    input_node,
     trace,
 )
 from jnorm._kernels.reductions import Reduction, State
@@ -99,8 +99,7 @@ class Registers:
 
     def _call(self, fn: Callable[..., Any], args: Sequence[Array]) -> State:
         """Goes through nodes, so that `fn` gets the same replacements as a row function."""
-        known = {input_node(i, arg.dtype): arg for i, arg in enumerate(args)}
-        return tuple(self.compute(trace(fn, tuple(arg.dtype for arg in args)), known))
+        return tuple(self.compute(trace(fn, tuple(arg.dtype for arg in args)), as_inputs(args)))
 
     def _apply(self, value: Node, args: list[Any]) -> Any:
         if value.op == "part":
