@@ -26,7 +26,7 @@ _MOST_BLOCKS, _FEWEST_BLOCKS = 128, 8
 # larger rounding error, so the rows of a block are kept between these bounds.
 _FEWEST_SUMMED_ROWS, _MOST_SUMMED_ROWS = 128, 256
 _CACHED_WIDTH = 16384  # A row up to this wide is still in cache when the next pass reads it.
-_UNCACHED_ELEMENTS = 1 << 22  # In float32, the input and the result then fill a cache of 32 MB.
+_CACHE_BYTES = 32 << 20
 # Machine code is never unloaded, and each kernel takes two of Linux's 65,530 memory mappings.
 MOST_KERNELS = 4096
 _lock = threading.Lock()
@@ -40,7 +40,7 @@ def check() -> None:
 
 
 def launch(kernel: Kernel, grid: Grid, operands: Sequence[Array]) -> Sequence[Array]:
-    is_huge = math.prod(grid.shape) * kernel.width >= _UNCACHED_ELEMENTS
+    is_huge = math.prod(grid.shape) * row_bytes(kernel) >= _CACHE_BYTES
     kernel = dataclasses.replace(_with_one_exp(kernel), outgrows_cache=is_huge)
     results = _call(kernel, grid, operands, _block_rows(kernel, grid))
     outputs = [output for output in kernel.outputs for _ in output.dtypes]
