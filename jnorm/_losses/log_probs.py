@@ -1,6 +1,7 @@
 """Each token's log-probability and entropy, from logits and from hidden states."""
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
@@ -56,15 +57,8 @@ def log_probs(
     """
     check = Checks("log_probs")
     logits = check.real("logits", logits)
-    head = LabelHead(
-        check.function,
-        check.axis("axis", axis, logits.shape),
-        working_dtype(logits.dtype),
-        "none",
-        check.implementation(implementation),
-        check.named_axes(axis_name),
-        return_entropy=return_entropy,
-    )
+    axis, dtype = check.axis("axis", axis, logits.shape), working_dtype(logits.dtype)
+    head = _head(check, axis, dtype, return_entropy, axis_name, implementation)
     terms = loss_terms(
         head,
         logits.shape,
@@ -123,15 +117,8 @@ def linear_log_probs(
     """
     check = Checks("linear_log_probs")
     linear = checked_linear(check, hidden, kernel, bias, transpose_kernel, precision, logits_dtype)
-    head = LabelHead(
-        check.function,
-        len(linear.shape) - 1,
-        linear.dtype,
-        "none",
-        check.implementation(implementation),
-        check.named_axes(axis_name),
-        return_entropy=return_entropy,
-    )
+    axis = len(linear.shape) - 1
+    head = _head(check, axis, linear.dtype, return_entropy, axis_name, implementation)
     terms = loss_terms(
         head,
         linear.shape,
@@ -142,6 +129,18 @@ def linear_log_probs(
         ignore_index=ignore_index,
     )
     return _result(head, in_chunks(head, [linear], terms, chunk_size))
+
+
+def _head(
+    check: Checks,
+    axis: int,
+    dtype: np.dtype,
+    return_entropy: bool,
+    axis_name: AxisName | None,
+    implementation: Implementation,
+) -> LabelHead:
+    how = check.implementation(implementation), check.named_axes(axis_name)
+    return LabelHead(check.function, axis, dtype, "none", *how, return_entropy=return_entropy)
 
 
 def _result(head: LabelHead, outputs: Values) -> Array | tuple[Array, Array]:
