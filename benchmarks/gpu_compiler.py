@@ -102,7 +102,7 @@ def bytes_moved(hlo: str) -> float:
     return total
 
 
-def _compiled(step: Any, args: Any, device: Any) -> Any:
+def compiled(step: Any, args: Any, device: Any) -> Any:
     sharding = jax.NamedSharding(jax.sharding.Mesh([device], ("device",)), jax.P())
     placed = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
     return step.lower(*placed).compile()
@@ -113,7 +113,7 @@ def passes(case: Case, phase: str, device: Any) -> tuple[float, float]:
     functions, operands = interfaces.jax_functions(case), case.abstract_operands()
     args = operands, floats_of(jax.eval_shape(functions["jax"], **operands))
     ours, theirs = (
-        bytes_moved(_compiled(steps.jitted_step(functions[name], phase), args, device).as_text())
+        bytes_moved(compiled(steps.jitted_step(functions[name], phase), args, device).as_text())
         for name in ("jnorm-xla", "jax")
     )
     one_pass = count_bytes(next(iter(operands.values())))
@@ -125,7 +125,7 @@ def block_ratios(case: ModelCase, phase: str, device: Any) -> tuple[float, float
     args = jax.eval_shape(case.initialize, case.input), case.input
     with mock.patch.dict(os.environ, JNORM_IMPLEMENTATION="xla"):
         ours, theirs = (
-            _compiled(models.step(case.model, library, phase == BOTH), args, device)
+            compiled(models.step(case.model, library, phase == BOTH), args, device)
             for library in ("jnorm", "jax")
         )
     return (

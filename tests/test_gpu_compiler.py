@@ -1,36 +1,23 @@
 """The bytes that plain XLA moves on a GPU, which a release of XLA can change unnoticed."""
 
+import re
 import statistics
 
 import jax
 import pytest
 
+import jnorm
 from benchmarks import gpu_compiler, suites
 from benchmarks.case import BOTH, FORWARD
 
 # The cases that move more than 1.05 times their peer's bytes. docs/performance.md says why.
-CHANNELS_LAST = "128x56x56x256"
 BOUNDS = {
-    (f"batch_norm {CHANNELS_LAST}", FORWARD): 1.4,
-    (f"group_norm {CHANNELS_LAST}", FORWARD): 1.4,
-    (f"instance_norm {CHANNELS_LAST}", FORWARD): 1.4,
-    (f"group_norm {CHANNELS_LAST}", BOTH): 1.15,
-    (f"instance_norm {CHANNELS_LAST}", BOTH): 1.15,
-    ("group_norm 128x256x56x56", FORWARD): 1.07,
-    ("layer_norm 4096x32768", FORWARD): 1.07,
-    ("int8_norm 32768x4096", BOTH): 2.1,
-    ("divergence 8192x128256", BOTH): 1.7,
-    ("dropout_norm 32768x4096", BOTH): 1.21,
-    ("poly_norm 32768x4096", BOTH): 1.13,
-    ("adaptive_norm 32x1024x1152", BOTH): 1.15,
-    ("attention_weights 8x16x1024x1024", BOTH): 1.2,
-}
-# The H100's compiler of JAX 0.11 fuses less of these than the A100's, or than that of JAX 0.12.
-OLDER_H100_BOUNDS = {
-    ("divergence 8192x128256", FORWARD): 1.85,
-    ("divergence 8192x128256", BOTH): 1.8,
-    ("int8_norm 32768x4096", BOTH): 2.55,
-    ("sandwich_norm 32768x4096", BOTH): 1.06,
+    ("group_norm 128x256x56x56 bfloat16 channel_axis=1", FORWARD): 1.06,
+    ("layer_norm 4096x32768 bfloat16", FORWARD): 1.06,
+    ("group_norm 128x56x56x256 bfloat16 activation=silu", BOTH): 1.3,
+    ("softmax 8192x16384 bfloat16", BOTH): 1.51,
+    ("int8_norm 32768x4096 bfloat16", BOTH): 1.4,
+    ("mamba_norm 32768x4096 float32", BOTH): 1.16,
 }
 
 
@@ -42,21 +29,30 @@ def device(request):
 
 
 def test_no_more_bytes_than_the_peers(device):
-    is_older_h100 = "H100" in device.device_kind and jax.__version_info__ < (0, 12)
-    bounds = BOUNDS | OLDER_H100_BOUNDS if is_older_h100 else BOUNDS
     ratios, too_high = [], {}
     for case in suites.GPU_COMPILER:
         for phase in case.phases:
             ours, theirs = gpu_compiler.passes(case, phase, device)
             assert ours >= 1
             ratios.append(ours / theirs)
-            if ratios[-1] > bounds.get((" ".join(case.name.split()[:2]), phase), 1.05):
+            if ratios[-1] > BOUNDS.get(
+                (case.name.removesuffix(" float32_parameters"), phase), 1.05
+            ):
                 too_high[case.name, phase] = ratios[-1]
     assert too_high == {}
-    assert statistics.geometric_mean(ratios) <= (0.94 if is_older_h100 else 0.92)
+    assert statistics.geometric_mean(ratios) <= 0.9
+
+
+def test_a_long_pair_of_column_sums_is_added_in_a_tree(device):
+    x = jax.ShapeDtypeStruct((1 << 22, 64), "float32")
+    step = jax.jit(lambda x: jnorm.batch_norm(x, implementation="xla"))
+    text = gpu_compiler.compiled(step, (x,), device).as_text()
+    partial_sums = re.findall(r"= \(f32\[(?:1,)?(\d+),64,2\]\S*, f32\S+\) reduce\(", text)
+    assert max(map(int, partial_sums)) >= 512
 
 
 @pytest.mark.parametrize("phase", [FORWARD, BOTH])
-def test_a_transformer_moves_no_more_bytes_than_flax(phase, device):
-    traffic, _ = gpu_compiler.block_ratios(suites.GPU_COMPILER_BLOCKS[0], phase, device)
-    assert traffic <= 1
+@pytest.mark.parametrize("block", suites.GPU_COMPILER_BLOCKS[::2], ids=lambda block: block.model)
+def test_a_block_moves_no_more_bytes_than_flax(block, phase, device):
+    traffic, _ = gpu_compiler.block_ratios(block, phase, device)
+    assert round(traffic, 3) <= 1

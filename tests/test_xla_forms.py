@@ -9,7 +9,7 @@ from jax import P
 from jax.sharding import AxisType
 from op_table import assert_close, value_and_gradients
 from samples import noise
-from xla_forms import in_form
+from xla_forms import OTHER_FORMS, in_form
 
 import jnorm
 
@@ -42,12 +42,13 @@ def test_the_count_of_reads_sees_two():
 @pytest.mark.parametrize(
     ("norm", "spec"), [(jnorm.layer_norm, P(None, "data")), (jnorm.batch_norm, P("data"))]
 )
-def test_each_shard_gives_its_own_eighth(norm, spec, kind):
+@pytest.mark.parametrize("form", OTHER_FORMS)
+def test_each_shard_makes_its_own_sums(form, norm, spec, kind):
     x = noise(64, 512, offset=100)
     f = value_and_gradients(lambda x: norm(x, implementation="xla"))
     want = jax.jit(f)(x)
     mesh = jax.make_mesh((4,), ("data",), (kind,), devices=jax.devices("cpu")[:4])
-    with in_form("xla_for_tpus"), jax.set_mesh(mesh):
+    with in_form(form), jax.set_mesh(mesh):
         sharded = jax.device_put(x, spec)
         compiled = jax.jit(f).lower(sharded).compile()
         assert_close(compiled(sharded), want)

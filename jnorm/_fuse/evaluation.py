@@ -109,19 +109,27 @@ def read_by_backward(roots: Sequence[Node], sources: Collection[Node]) -> list[N
 
 
 def pull_back(
-    context: Context, cotangents: Sequence[tuple[Node, Array]], sources: Collection[Node]
+    context: Context,
+    cotangents: Sequence[tuple[Node, Array]],
+    sources: Collection[Node],
+    stored: Mapping[Node, np.dtype] | None = None,
 ) -> dict[Node, Gradient]:
-    """Each element's term of the gradient of every one of `sources` that the cotangents reach."""
+    """Each element's term of the gradient of every one of `sources` that the cotangents reach.
+
+    The cotangents of the `stored` results may be read back, in the dtypes that JAX gives them.
+    """
     # A node collects terms for each element and totals for each row, and joins them in its turn.
     terms: dict[Node, list[Any]] = collections.defaultdict(list)
     totals: dict[Node, list[Any]] = collections.defaultdict(list)
     for node, cotangent in cotangents:
         (totals if is_per_row(node) else terms)[node].append(cotangent)
-    gradients = {}
+    gradients: dict[Node, Gradient] = {}
     for node, positions in reversed(flows([node for node, _ in cotangents], sources).items()):
         if node not in terms and node not in totals:
             continue
         cotangent = _joined(context, node, terms[node], totals[node])
+        if stored and node in stored:
+            cotangent = context.row.stored(multiplied_out(cotangent), stored[node])
         if node in sources:
             gradients[node] = cotangent
             continue

@@ -16,8 +16,8 @@ from jnorm._rows.graph import Node, walk
 from jnorm._rows.op import Gradients, InputTypes, OutputType, RowOp, Values, is_float
 from jnorm._rows.row import Row
 
-# XLA's GPU compiler stores a longer chain of steps, where the statistics' many sums all need it.
-_MOST_REPEATED_STEPS = 3
+# Each of the statistics' many sums may repeat these steps.
+_MOST_REPEATED_STEPS = 4
 
 
 class Result(NamedTuple):
@@ -41,12 +41,14 @@ class Fused(RowOp):
         dtype: The working dtype.
         saves_spares: Whether the cores' `spares` are saved too.
         saved_results: Results that are saved in place of the inputs that they come from.
+        rounds_cotangents: Whether those results' cotangents may be stored in their own dtypes.
     """
 
     results: tuple[Result, ...]
     dtype: np.dtype
     saves_spares: bool
     saved_results: tuple[Result, ...] = ()
+    rounds_cotangents: bool = False
 
     @functools.cached_property
     def nodes(self) -> list[Node]:
@@ -177,13 +179,14 @@ class Fused(RowOp):
 
     def _pull_back(self, values: Evaluation, cotangents: Values) -> Gradients:
         seeds = [(self.outputs[name], cotangent) for name, cotangent in cotangents.items()]
-        gradients = evaluation.pull_back(values.context, seeds, self._float_inputs)
+        stored = dict(self.saved_results) if self.rounds_cotangents else None
+        gradients = evaluation.pull_back(values.context, seeds, self._float_inputs, stored)
         zero = jnp.zeros((), self.dtype)
         return {input_name(node): gradients.get(node, zero) for node in self._float_inputs}
 
 
 def _is_cheap(node: Node) -> bool:
-    cheap = "add", "sub", "mul", "select_n"
+    cheap = "add", "sub", "mul", "div", "select_n"
     return is_step(node, Cast) or (
         is_step(node, Elementwise) and node.param.primitive.name in cheap
     )
@@ -214,7 +217,9 @@ def fused_op(
         large: Sequence[Node] = [*large_inputs, *(result.node for result in sums)]
         return sum(node in large for node in op.saved.values())
 
-    return min(Fused(results, dtype, saves_spares, sums), from_inputs, key=large_arrays)
+    # The gradient of a wider array would lose digits to a rounded cotangent.
+    rounds = all(x.dtype.itemsize <= y.dtype.itemsize for x in large_inputs for y in sums)
+    return min(Fused(results, dtype, saves_spares, sums, rounds), from_inputs, key=large_arrays)
 
 
 def _is_stored_whole(result: Result, working_dtype: np.dtype) -> bool:

@@ -18,9 +18,12 @@ from jax.extend.core import Primitive
 from jnorm._rows import graph
 from jnorm._rows.graph import Node
 from jnorm._rows.op import Gradient, Product, RowOp, Values, is_float, multiplied_out
-from jnorm._rows.reductions import SUM, Reduction
+from jnorm._rows.reductions import MAX, SUM, Reduction
 from jnorm._rows.row import Row
 from jnorm._transforms.phases import vary, varying_axes
+
+_ROUNDINGS = {"abs": 0, "neg": 0, "mul": 1, "square": 1, "div": 3}
+_MOST_ROUNDINGS = 8  # Elements this close to an extreme share its gradient, as ties do.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -207,19 +210,31 @@ class Reduce(Step):
         return context.row.reduce(self.reduction, context.value(node.args[0]))[0]
 
     def reads(self, node: Node, position: int) -> Sequence[Node]:
-        return () if self.reduction is SUM else node.args
+        if self.reduction is SUM:
+            return ()
+        return node.args if _roundings_in(node.args[0]) is None else (*node.args, node)
 
     def pull(
         self, context: Context, node: Node, cotangent: Gradient, positions: Sequence[int]
     ) -> list[Gradient]:
         if self.reduction is SUM:
             return [cotangent]
-        # The saved extreme could miss every element, if they are rounded otherwise this time.
-        x = lax.stop_gradient(context.value(node.args[0]))
-        if node.args[0].op != "input":
-            x = context.row.stored(x, x.dtype)  # Each pass of XLA might also round it anew.
-        hits = (x == context.row.reduce(self.reduction, x)[0]).astype(context.dtype)
+        hits = self._is_extreme(context, node).astype(context.dtype)
+        if _roundings_in(node.args[0]) != 0:
+            hits = context.row.stored(hits, np.int8)  # Every pass must see the same ones.
         return [hits * (multiplied_out(cotangent) / context.row.sum(hits))]
+
+    def _is_extreme(self, context: Context, node: Node) -> Array:
+        """The elements may be rounded otherwise than in the forward, and still one must be hit."""
+        x, roundings = lax.stop_gradient(context.value(node.args[0])), _roundings_in(node.args[0])
+        if roundings is None:
+            x = context.row.stored(x, x.dtype)  # Each pass of XLA might also round it anew.
+            return x == context.row.reduce(self.reduction, x)[0]
+        extreme = lax.stop_gradient(context.value(node))
+        slack = jnp.where(jnp.isfinite(extreme), abs(extreme), 0) * (
+            roundings * float(jnp.finfo(context.dtype).eps)
+        )
+        return x >= extreme - slack if self.reduction is MAX else x <= extreme + slack
 
     @property
     def pulls_totals(self) -> bool:
@@ -287,3 +302,19 @@ class Part(Step):
         self, context: Context, node: Node, cotangent: Gradient, positions: Sequence[int]
     ) -> list[Any]:
         return [{self.name: multiplied_out(cotangent)}]
+
+
+def _roundings_in(product: Node) -> int | None:
+    """Bounds a value's error in units of `eps`, unless it may hold a sum that cancels."""
+    counts: dict[Node, int] = {}
+    for node in graph.walk([product]):
+        if is_step(node, Elementwise) and node.param.primitive.name in _ROUNDINGS:
+            own = _ROUNDINGS[node.param.primitive.name]
+        elif is_step(node, Core) and node.param.op.only_scales:
+            own = 2
+        elif node.op != "step" or is_step(node, Part):
+            own = 0
+        else:
+            return None
+        counts[node] = own + sum(counts[arg] for arg in node.args)
+    return counts[product] if counts[product] <= _MOST_ROUNDINGS else None

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jnorm._rows.masks import keep
-from jnorm._rows.row import Row
+from jnorm._rows.row import Row, scaled
 
 # mean(d**2) - mean(d)**2 is trusted only where the subtraction loses at most two bits.
 _MOST_CANCELLED = 3 / 4
@@ -58,10 +58,11 @@ class Sample:
     def _averages(self, deviation: Array) -> tuple[Array, Array]:
         """The mean, and the mean square."""
         deviation = keep(self.mask, deviation)
-        square = self.row.sum(jnp.square(deviation)) * self.weight
-        if not self.has_mean:
-            return jnp.zeros_like(square), square
-        return self.row.sum(deviation) * self.weight, square
+        return self._from_sums(self.row.sum(deviation), self.row.sum(jnp.square(deviation)))
+
+    def _from_sums(self, total: Array, square: Array) -> tuple[Array, Array]:
+        mean = total * self.weight if self.has_mean else jnp.zeros_like(square)
+        return mean, square * self.weight
 
     def _attempt(self, centre: Array | None, otherwise: Callable[[Moments], Moments]) -> Moments:
         """Sums around `centre` (or 0), for rows where nothing cancels, overflows or underflows."""
@@ -102,9 +103,10 @@ class Sample:
         if self.has_mean:
             centre = pivot(row, x, self.mask, self.weight)
             x = row.deviation(x, centre)
-        offset, square = self._averages(x)
-        shrunk_offset, shrunk_square = self._averages(_scaled(x, 1 / up))
-        _, grown_square = self._averages(_scaled(x, up))
+        usual, shrunk = row.sums_at_two_scales(keep(self.mask, x), 1 / up)
+        offset, square = self._from_sums(*usual)
+        shrunk_offset, shrunk_square = self._from_sums(*shrunk)
+        _, grown_square = self._averages(scaled(x, up))
 
         is_huge = (square > limit**2) | (self.floor > limit)
         # With a constant epsilon of ordinary size, XLA sees that this is false and drops a sum.
@@ -149,15 +151,10 @@ def normalized_sum(
     """`sum(weights * deviation * rstd)`, from sums that do not wait for `rstd`."""
     limit, up = _RESCALING[deviation.dtype.name]
     usual = row.sum(weights * deviation) * rstd
-    shrunk = row.sum(weights * _scaled(deviation, 1 / up)) * (rstd * up)
-    grown = row.sum(weights * _scaled(deviation, up)) * (rstd * (1 / up))
+    shrunk = row.sum(weights * scaled(deviation, 1 / up)) * (rstd * up)
+    grown = row.sum(weights * scaled(deviation, up)) * (rstd * (1 / up))
     is_tiny = (rstd > limit) & (epsilon < 1 / limit)
     return jnp.where(rstd < 1 / limit, shrunk, jnp.where(is_tiny, grown, usual))
-
-
-def _scaled(x: Array, factor: float) -> Array:
-    """The maximum does not bind. It stops XLA from squaring `factor` first, which overflows."""
-    return jnp.maximum(x * factor, -float(jnp.finfo(x.dtype).max))
 
 
 def _centre_and_range(row: Row, x: Array, mask: Array | None, weight: Array) -> tuple[Array, Array]:

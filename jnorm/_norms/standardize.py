@@ -36,6 +36,10 @@ class Standardize(RowOp):
     def saves(self) -> tuple[str, ...]:
         return ("x", "mask", "epsilon", "rstd", "gain" if self.kind == "l2" else "mean")
 
+    @property
+    def only_scales(self) -> bool:
+        return self.kind != "layer"
+
     def forward(
         self, row: Row, x: Array, epsilon: Array, mask: Array | None = None
     ) -> tuple[Values, Values]:

@@ -72,6 +72,11 @@ class RowOp(abc.ABC):
         return False
 
     @property
+    def only_scales(self) -> bool:
+        """Whether its result is its input times numbers that it saves."""
+        return False
+
+    @property
     def reads_positions(self) -> bool:
         """Whether it may use `Row.index`, so that its rows cannot be reshaped."""
         return True

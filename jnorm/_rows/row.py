@@ -62,6 +62,11 @@ class Row(abc.ABC):
         """
         return None
 
+    def sums_at_two_scales(self, value: Array, factor: float) -> tuple[State, State]:
+        """The sum and the sum of squares: of `value`, and of `value * factor`."""
+        usual, other = ((self.sum(x), self.sum(x * x)) for x in (value, scaled(value, factor)))
+        return usual, other
+
     def gap(self, x: Array, peak: Array) -> Array:
         """`x - peak`, which is exactly 0 at the peak, even one of +inf. It must not be -inf."""
         return jnp.where(x >= peak, self.zero_with_slope(x), x - peak)
@@ -188,7 +193,7 @@ class ArrayRow(Row):
             difference = value - centre
             return jnp.where(value == centre, self.zero_with_slope(difference), difference)
         # This is `value` again. For a `where`, the GPU compiler would store the condition.
-        return jnp.maximum(jnp.minimum(centre, value), value) - centre
+        return jnp.maximum(-abs(centre) - np.inf, value) - centre
 
     def round_to(self, value: Array, dtype: DTypeLike) -> Array:
         if jnp.finfo(dtype).bits >= jnp.finfo(value.dtype).bits:
@@ -208,6 +213,11 @@ def _rounded(value: Array, dtype: DTypeLike) -> Array:
         return rounded
     step = float(info.smallest_subnormal)  # reduce_precision would flush these to zero.
     return jnp.where(abs(value) < float(info.tiny), jnp.round(value / step) * step, rounded)
+
+
+def scaled(x: Array, factor: float) -> Array:
+    """The maximum does not bind. It stops XLA from squaring `factor` first, which overflows."""
+    return jnp.maximum(x * factor, -float(jnp.finfo(x.dtype).max))
 
 
 def summed_axes(shape: Shape, target: Shape) -> tuple[int, ...]:

@@ -51,7 +51,7 @@ def backward(call: Call, results: Sequence[Slot], saved: Values, cotangents: Val
         if term.shape == call.row.reduced_shape and set(call.row.axes) <= set(axes):
             # XLA would add up a row's equal terms one by one, and lose digits.
             total = term * ArrayRow(call.row.shape, call.row.axes).width(term.dtype)
-        return total.sum(axes, keepdims=True).astype(slot.dtype)
+        return (total.sum(axes, keepdims=True) if axes else total).astype(slot.dtype)
 
     return [summed(slot) for slot in results]
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from jax import Array
 
-from jnorm._backends.xla import one_fusion, passes
+from jnorm._backends.xla import accelerator_passes, cpu_passes, one_fusion
 from jnorm._backends.xla.program import Program
 from jnorm._backends.xla.rows import XlaRow, row_for
 from jnorm._rows.op import Values, is_float
@@ -32,9 +32,7 @@ def with_xla(
 
     def run(arrange: Callable[[Program], list[Array]], row: XlaRow) -> list[Array]:
         def arranged(call: Call, results: Sequence[Slot], *operands: Values) -> list[Array]:
-            return arrange(
-                Program.trace(functools.partial(phase, call, results), operands, row.shape)
-            )
+            return arrange(Program.trace(functools.partial(phase, call, results), operands, row))
 
         row = dataclasses.replace(row, remakes_statistics=drops_statistics)
         return sharding.partitioned_by_xla(arranged, call.on_row(row), results, operands)
@@ -43,8 +41,9 @@ def with_xla(
         return run(one_fusion.run, XlaRow(call.row.shape, call.row.axes, devices=devices))
 
     def in_passes() -> list[Array]:
-        arrange = functools.partial(passes.run, platform=platform)
-        return run(arrange, row_for(platform, call.row, devices))
+        arrange = functools.partial(accelerator_passes.run, is_gpu=platform == "cuda")
+        row = row_for(platform, call.row, devices)
+        return run(cpu_passes.run if platform == "cpu" else arrange, row)
 
     if drops_statistics and phase is phases.forward and any(slot.is_per_row for slot in results):
         # XLA drops the second form, unless something other than the backward reads the statistics.
@@ -83,4 +82,7 @@ def _fits_one_fusion(platform: str | None, devices: int, call: Call) -> bool:
     # An Auto mesh may split the rows between devices. Each pass would then be a collective.
     may_be_split = any(call.split[-1:]) or (devices > 1 and not call.op.needs_two_passes)
     is_suited = len(arrays) == 1 and not (may_be_split or call.op.is_light)
-    return is_suited and one_fusion.fits(platform, call.row)
+    # A backward that makes a softmax's statistics again holds two rows.
+    holds_two_rows = call.op.needs_two_passes and any(x.is_per_row for x in call.outputs)
+    widest = one_fusion.WIDEST_ROW // 2 if holds_two_rows else one_fusion.WIDEST_ROW
+    return is_suited and one_fusion.fits(platform, call.row, widest)

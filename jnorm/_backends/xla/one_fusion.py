@@ -5,8 +5,6 @@ kernel from that seed. The kernel has a single result. A release of XLA may chan
 tests/test_gpu_compiler.py watches it.
 """
 
-import collections
-
 from jax import Array, lax
 
 from jnorm._backends.xla.program import Program, is_slow, is_stored
@@ -14,47 +12,49 @@ from jnorm._rows.equations import Value
 from jnorm._rows.op import is_float
 from jnorm._rows.row import ArrayRow
 
-_WIDEST_ROW = 8192  # A wider row does not fit in the registers of a block.
+WIDEST_ROW = 16384  # A wider row does not fit in the registers of a block.
+_MOST_USES = 3  # With more, the compiler stores a sum of two arrays and makes no one fusion.
 
 
-def fits(platform: str | None, row: ArrayRow) -> bool:
+def fits(platform: str | None, row: ArrayRow, widest: int) -> bool:
     if platform != "cuda" or row.axes != (len(row.shape) - 1,) or row.named.names:
         return False
     width = row.shape[-1]
-    return isinstance(width, int) and 1 < width <= _WIDEST_ROW
+    return isinstance(width, int) and 1 < width <= widest
 
 
 def run(program: Program) -> list[Array]:
     """A stored result ends one kernel, and the next starts from it."""
-    seeds = _seeds(program)
+    stored = {equation.outputs[0] for equation in filter(is_stored, program.equations)}
+    stored |= {value for value in program.merged if len(program.users[value]) > _MOST_USES}
+    seeds = _seeds(program, stored)
     known = program.listing.arrays | program.hidden(program.saved, program.listing.arrays)
     seeded = known | {value: _seeded(known[value]) for value in seeds if value in known}
     for equation in program.equations:
         arrays = equation.run(*(seeded[value] for value in equation.inputs))
         for value, array in zip(equation.outputs, arrays, strict=True):
-            known[value] = lax.optimization_barrier(array) if is_stored(equation) else array
+            known[value] = lax.optimization_barrier(array) if value in stored else array
             seeded[value] = _seeded(known[value]) if value in seeds else known[value]
     return [known[value] for value in program.results]
 
 
-def _seeds(program: Program) -> set[Value]:
+def _seeds(program: Program, stored: set[Value]) -> set[Value]:
     """One seed where a kernel starts, or after a slow step. More make the compiler give up."""
     floats = {x for x in program.listing.arrays if program.is_whole(x) and is_float(x.dtype)}
     for equation in filter(program.is_step, program.equations):
         if not floats.isdisjoint(equation.inputs):
             floats.update(value for value in equation.outputs if is_float(value.dtype))
-    uses = collections.Counter(x for equation in program.equations for x in set(equation.inputs))
 
     seeds: dict[Value, Value] = {}
     for reader in filter(program.is_reader, program.equations):
         path = [value for value in reader.inputs[:1] if value in floats]
-        while path and (source := path[-1].source) and not is_stored(source):
+        while path and (source := path[-1].source) and path[-1] not in stored:
             path.append(next(value for value in source.inputs if value in floats))
         if not path or path[-1] in seeds:
             continue
         if slow := [value for value in path if value.source and is_slow(value.source)]:
             # The compiler will not repeat a slow step, so the seed goes where the paths part.
-            seeds.setdefault(slow[0], next((x for x in path if uses[x] > 1), path[0]))
+            seeds.setdefault(slow[0], next((x for x in path if len(program.users[x]) > 1), path[0]))
         else:
             seeds.setdefault(path[-1], [x for x in path if x.dtype == path[0].dtype][-1])
     return set(seeds.values())

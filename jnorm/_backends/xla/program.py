@@ -1,5 +1,6 @@
 """A phase of a row op, traced so that it can be handed to XLA in another arrangement."""
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -8,17 +9,15 @@ from typing import Any
 import jax
 from jax import Array, lax
 
+from jnorm._backends.xla.rows import STORED, XlaRow
 from jnorm._rows.elementwise import PRIMITIVES
 from jnorm._rows.equations import Equation, Listing, Value
 from jnorm._rows.op import Values
-from jnorm._rows.row import Shape
-
-STORED = "jnorm_stored"  # The `checkpoint_name` of an array that later passes read back.
 
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """Its *steps* make arrays of the whole `shape`, and its *readers* make smaller ones of those.
+    """Its *steps* make arrays of the whole shape, and its *readers* make smaller ones of those.
 
     Attributes:
         saved: In a backward, the arrays that come from the forward.
@@ -27,11 +26,11 @@ class Program:
     listing: Listing
     results: list[Value]
     saved: list[Value]
-    shape: Shape
+    row: XlaRow
 
     @classmethod
     def trace(
-        cls, phase: Callable[..., list[Array]], operands: Sequence[Values], shape: Shape
+        cls, phase: Callable[..., list[Array]], operands: Sequence[Values], row: XlaRow
     ) -> "Program":
         """`operands` is (inputs,) or (saved, cotangents)."""
         leaves, tree = jax.tree.flatten(operands)
@@ -41,14 +40,22 @@ class Program:
         results = [_as_stored(value) for value in results]
         saved = inputs[: len(operands[0])] if len(operands) > 1 else []
         # A constant such as epsilon must stay in XLA's sight, which drops the sums it makes moot.
-        return cls(listing, results, [x for x in saved if any(n != 1 for n in x.shape)], shape)
+        return cls(listing, results, list(filter(is_array, saved)), row)
 
     @functools.cached_property
     def equations(self) -> list[Equation]:
         return self.listing.needed_for(self.results)
 
+    @functools.cached_property
+    def users(self) -> dict[Value, list[Equation]]:
+        users = collections.defaultdict(list)
+        for equation in self.equations:
+            for value in dict.fromkeys(equation.inputs):
+                users[value].append(equation)
+        return users
+
     def is_whole(self, value: Value) -> bool:
-        return value.shape == self.shape
+        return value.shape == self.row.shape
 
     def is_step(self, equation: Equation) -> bool:
         return any(map(self.is_whole, equation.outputs))
@@ -56,9 +63,37 @@ class Program:
     def is_reader(self, equation: Equation) -> bool:
         return not self.is_step(equation) and any(map(self.is_whole, equation.inputs))
 
+    @property
+    def has_slow_steps(self) -> bool:
+        return any(is_slow(equation) and self.is_step(equation) for equation in self.equations)
+
+    @functools.cached_property
+    def merged(self) -> list[Value]:
+        """Sums such as DeepNorm's, which passes can read in place of twice as many bytes."""
+        reduced = [x for reader in filter(self.is_reader, self.equations) for x in reader.inputs]
+        merged: list[Value] = []
+        for step in reversed(self.listing.needed_for(reduced)):
+            if step.name not in ("add", "sub") or not all(map(self.is_whole, step.inputs)):
+                continue
+            (total,), before = step.outputs, self.listing.needed_for(step.outputs)
+            spared = self._bytes_read(merged) - self._bytes_read([*merged, total])
+            is_cheap = not any(self.is_reader(x) or is_slow(x) for x in before)
+            if is_cheap and spared >= 2 * total.dtype.itemsize:
+                merged.append(total)
+        return merged
+
+    def _bytes_read(self, known: Sequence[Value]) -> int:
+        """For one element of each whole operand that the results need besides `known`."""
+        inputs = {x for step in self.listing.needed_for(self.results, known) for x in step.inputs}
+        return sum(x.dtype.itemsize for x in inputs if self.is_whole(x) and not x.source)
+
     def hidden(self, values: Sequence[Value], known: Mapping[Value, Any]) -> dict[Value, Any]:
         """The same arrays, which XLA takes for new ones. So it shares no step on them."""
         return dict(zip(values, lax.optimization_barrier([known[x] for x in values]), strict=True))
+
+
+def is_array(value: Value) -> bool:
+    return any(n != 1 for n in value.shape)
 
 
 def is_slow(equation: Equation) -> bool:

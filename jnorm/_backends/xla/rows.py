@@ -6,16 +6,20 @@ row in one kernel. A branch is cheap only on a CPU.
 
 import dataclasses
 import math
+from collections.abc import Sequence
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
-from jnorm._backends.xla.program import STORED
 from jnorm._rows.reductions import PEAK_AND_REST, PEAK_AND_ROUGH_REST, Reduction, State, shift_for
 from jnorm._rows.row import ArrayRow, AxisFolds
 
+STORED = "jnorm_stored"  # The `checkpoint_name` of an array that later passes read back.
+# XLA's GPU compiler leaves a shorter reduction to single threads, which share nothing.
+SHORTEST_GPU_REDUCTION = 32
 _LARGE = 1 << 20
 _SHORTEST_RUN = 16  # Fewer neighbouring elements cost as much to read as this many.
 
@@ -35,23 +39,32 @@ class XlaRow(ArrayRow):
     remakes_statistics: bool = False
 
     def gap(self, x: Array, peak: Array) -> Array:
-        # Once halved, every finite value lies far below the number that stands for infinity.
         largest = float(jnp.finfo(x.dtype).max)
-        half_peak = jnp.minimum(peak * 0.5, largest)
         # On older releases, a minimum passes on a NaN only from its second operand.
-        return (jnp.minimum(half_peak, x * 0.5) - half_peak) * 2
+        gap = jnp.minimum(peak, x) - jnp.minimum(largest, peak)
+        # Under an infinite peak, this brings that peak to 0 and sends the others far below.
+        drop = jnp.where(peak == jnp.inf, largest, jnp.zeros_like(peak))
+        return jnp.minimum(drop, gap) - drop
 
     def reduce(self, reduction: Reduction, *values: Array) -> State:
         if reduction not in (PEAK_AND_REST, PEAK_AND_ROUGH_REST):
             return super().reduce(reduction, *values)
         peak = self.max(values[0])
-        exps = jnp.exp(self.gap(values[0], shift_for(peak)))
-        total = self.sum(exps)
+
+        def exps() -> Array:
+            return jnp.exp(self.gap(values[0], shift_for(peak)))
+
+        total = self.sum(shared := exps())
         if reduction is PEAK_AND_ROUGH_REST:
             return peak, abs(total - 1)
-        below_the_peak = self.sum(exps - jnp.floor(exps))
-        ties = jnp.round(total - below_the_peak)
-        return peak, below_the_peak + jnp.maximum(ties - 1, 0)
+
+        def without_cancelling() -> State:
+            terms = exps() if self.can_branch else shared
+            below_the_peak = self.sum(terms - jnp.floor(terms))
+            ties = jnp.round(total - below_the_peak)
+            return (below_the_peak + jnp.maximum(ties - 1, 0),)
+
+        return peak, *self.shortcut(total >= 2, (total - 1,), without_cancelling)
 
     def pick(self, value: Array, position: Array) -> Array:
         # A gather along an axis that is split between devices would move the array.
@@ -64,6 +77,29 @@ class XlaRow(ArrayRow):
 
     def stored(self, value: Array, dtype: DTypeLike) -> Array:
         return checkpoint_name(value.astype(dtype), STORED).astype(value.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class CpuRow(XlaRow):
+    def stored(self, value: Array, dtype: DTypeLike) -> Array:
+        # The compiler would drop a bare pair of casts, and compute the value again.
+        return super().stored(
+            self.round_to(value, dtype) if dtype == jnp.bfloat16 else value, dtype
+        )
+
+    def round_to(self, value: Array, dtype: DTypeLike) -> Array:
+        if value.shape == self.shape or dtype != jnp.bfloat16:
+            return super().round_to(value, dtype)
+        # A surer rounding would part the loop that makes a statistic from the one that uses it.
+        return value.astype(dtype).astype(value.dtype)
+
+    def sum(self, value: Array) -> Array:
+        if not _runs_down_columns(self) or len(self.shape) - 1 not in self.axes:
+            return super().sum(value)
+        # The compiler is slow to add up a group of the last channels in one step.
+        *earlier, last = self.axes
+        for_each_channel = jnp.broadcast_to(value, self.shape).sum(earlier, keepdims=True)
+        return AxisFolds((last,), self.named).sum(lax.optimization_barrier(for_each_channel))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,14 +121,18 @@ class OneReadRow(XlaRow):
         length = value.shape[axis]
         if not isinstance(length, int) or length < 8:
             return None
-        # XLA may have cut the axis into this many shards. Unless each gives its own eighth, it
-        # would move the array between devices.
-        shards = math.gcd(length, self.devices)
-        run = math.ceil(length / shards / 8)
-        if shards > 1 and axis == value.ndim - 1 and run < _SHORTEST_RUN:
+        pieces = self._in_shards(value, axis)
+        run = math.ceil(pieces.shape[axis + 1] / 8)
+        if pieces.shape[axis] > 1 and axis == value.ndim - 1 and run < _SHORTEST_RUN:
             return None
-        pieces = value.reshape(*value.shape[:axis], shards, -1, *value.shape[axis + 1 :])
         return lax.slice_in_dim(pieces, 0, run, axis=axis + 1)
+
+    def _in_shards(self, value: Array, axis: int) -> Array:
+        """`axis` becomes two, so that work along the second moves nothing between devices."""
+        length = value.shape[axis]
+        shards = math.gcd(length, self.devices) if isinstance(length, int) and length else 1
+        parts = shards, length // shards
+        return value.reshape(*value.shape[:axis], *parts, *value.shape[axis + 1 :])
 
     def _mean_of_pieces(self, pieces: Array, axis: int) -> Array | None:
         """Only sums are used, so that the devices need a single collective."""
@@ -116,6 +156,42 @@ class OneReadRow(XlaRow):
         return mean.squeeze(axis)
 
 
+@dataclasses.dataclass(frozen=True)
+class ColumnRow(OneReadRow):
+    """A row that runs down the columns, where XLA's GPU compiler makes two sums in a kernel."""
+
+    def sums_at_two_scales(self, value: Array, factor: float) -> tuple[State, State]:
+        first, kept = self.axes[0], _last_kept_axis(self)
+        # Devices cannot add up a pair of sums between them, so each shard first makes its own.
+        shards = self._in_shards(jnp.broadcast_to(value, self.shape), first)
+        # With the scales side by side as two columns, each sum serves both.
+        factors = jnp.array([1, factor], value.dtype, ndmin=shards.ndim + 1)
+        pairs = shards[..., None] * lax.optimization_barrier(factors)
+        down = [axis + 1 for axis in self.axes if axis < kept]
+        columns = sum_together(pairs, pairs * pairs, down)
+        rest = AxisFolds(self.axes, self.named)
+        total, square = (rest.sum(jnp.expand_dims(x, down).squeeze(first + 1)) for x in columns)
+        return (total[..., 0], square[..., 0]), (total[..., 1], square[..., 1])
+
+
+def sum_together(a: Array, b: Array, axes: Sequence[int]) -> State:
+    """For two separate reductions, the GPU compiler may transpose the operands first."""
+    zeros = (np.zeros((), a.dtype),) * 2
+    return lax.reduce((a, b), zeros, lambda x, y: (x[0] + y[0], x[1] + y[1]), axes)
+
+
+def _last_kept_axis(row: ArrayRow) -> int:
+    return max((i for i, n in enumerate(row.shape) if i not in row.axes and n != 1), default=-1)
+
+
+def _runs_down_columns(row: ArrayRow) -> bool:
+    """Whether a row is scattered over memory in short runs, as with channels last."""
+    kept = _last_kept_axis(row)
+    run = math.prod(row.shape[kept + 1 :])
+    is_short = isinstance(run, int) and run < SHORTEST_GPU_REDUCTION
+    return is_short and any(axis < kept for axis in row.axes)
+
+
 def row_for(platform: str | None, row: ArrayRow, devices: int) -> XlaRow:
     """The row that serves any phase."""
     shape, axes = row.shape, row.axes
@@ -124,6 +200,7 @@ def row_for(platform: str | None, row: ArrayRow, devices: int) -> XlaRow:
         size = math.prod(shape)
         is_worth_it = devices == 1 or (isinstance(size, int) and size >= _LARGE)
         can_branch = is_worth_it and not row.named.names
-        return XlaRow(shape, axes, row.named, can_branch, devices=devices)
+        return CpuRow(shape, axes, row.named, can_branch, devices=devices)
     # A branch would stall an accelerator's queue.
-    return OneReadRow(shape, axes, row.named, devices=devices)
+    kind = ColumnRow if platform == "cuda" and _runs_down_columns(row) else OneReadRow
+    return kind(shape, axes, row.named, devices=devices)

@@ -1,0 +1,118 @@
+"""The passes on a GPU or a TPU. Each makes all the reductions that wait for the same others."""
+
+import collections
+import math
+from collections.abc import Sequence
+
+from jax import Array
+
+from jnorm._backends.xla.passes import Passes
+from jnorm._backends.xla.program import Program, is_array, is_slow, is_stored
+from jnorm._backends.xla.rows import SHORTEST_GPU_REDUCTION, ColumnRow
+from jnorm._rows.equations import Equation, Value
+
+_COLUMN_SUMS_IN_A_KERNEL = 2  # XLA's GPU compiler has shared memory for no more.
+
+Group = list[Value]  # What one pass makes.
+
+
+def run(program: Program, is_gpu: bool) -> list[Array]:
+    passes = Passes.of(program)
+    if is_gpu and _is_channel_norm_with_activation(program):
+        # The compiler stores the activation's cotangent in any case, so let it do that only once.
+        passes.hide(program.saved)
+        return passes.results()
+
+    # A backward makes these as its forward did, so that XLA can keep them from there.
+    passes.keep(program.merged)
+    groups, surplus = _rounds(program), []
+    if is_gpu and program.saved:
+        surplus = _share_out_column_sums(groups, passes)
+
+    stored, saved = list(program.merged), program.saved
+    if isinstance(program.row, ColumnRow):
+        # An activation's backward reads the same array, and can then share a kernel with the sums.
+        saved = [value for value in saved if not program.is_whole(value)]
+    done: set[Equation] = set()
+    for wanted in groups + surplus:
+        equations, sources = passes.equations_for(wanted), passes.sources_of(wanted)
+        hidden = [x for x in sources if x in saved or x in stored]
+        # Hiding an input keeps XLA from fusing its producer, which is seldom worth it.
+        if wanted in surplus or any(map(is_slow, done.intersection(equations))):
+            hidden = list(filter(is_array, sources))
+        apart = []
+        is_partial_read = any(x.source and x.source.name in ("slice", "reshape") for x in wanted)
+        if not is_partial_read:
+            done.update(equations)
+            stored += [equation.outputs[0] for equation in filter(is_stored, equations)]
+            if is_gpu and _would_store_a_step(wanted, passes):
+                apart = [x for x in sources if is_array(x) and not program.is_whole(x)]
+        passes.keep([*wanted, *stored], hidden, apart)
+    return passes.results()
+
+
+def _is_channel_norm_with_activation(program: Program) -> bool:
+    """Whether this is the backward of one, in half precision."""
+    is_half = any(program.is_whole(x) and x.dtype.itemsize == 2 for x in program.saved)
+    return is_half and len(program.row.axes) > 1 and program.has_slow_steps
+
+
+def _rounds(program: Program) -> list[Group]:
+    """The passes, with each value in the latest one that it can be in."""
+    read_back = {x for x in program.results if program.saved and x.source and is_stored(x.source)}
+    rounds_after: dict[Value, int] = collections.defaultdict(int)
+    rounds: dict[int, Group] = collections.defaultdict(list)
+    rounds[0] = [x for x in program.results if program.is_whole(x) and x not in read_back]
+    for equation in reversed(program.equations):
+        after = max(rounds_after[value] for value in equation.outputs)
+        if program.is_reader(equation) or equation.outputs[0] in read_back:
+            rounds[after] += equation.outputs
+        is_in_a_pass = program.is_step(equation) or program.is_reader(equation)
+        for value in equation.inputs:
+            is_made_earlier = is_in_a_pass and (value in read_back or not program.is_whole(value))
+            rounds_after[value] = max(rounds_after[value], after + 1 if is_made_earlier else after)
+    return [rounds[after] for after in range(max(rounds), -1, -1)]
+
+
+def _share_out_column_sums(groups: list[Group], passes: Passes) -> list[Group]:
+    """Moves the parameters' gradients into passes with room, and gives passes for the others."""
+    program, count = passes.program, _COLUMN_SUMS_IN_A_KERNEL
+    lengths = {x: length for x in groups[-1] if (length := _column_length(x, program))}
+    groups[-1] = [value for value in groups[-1] if value not in lengths]
+    sums = [value for value, length in lengths.items() if length >= SHORTEST_GPU_REDUCTION]
+    # The sums that need the most arrays gain the most from sharing a pass.
+    sums.sort(key=lambda value: -len(passes.arrays_read([value])))
+    for group in groups[:-1]:
+        if written := {value.source for value in group if program.is_whole(value)}:
+            ready = [x for x in sums if written.isdisjoint(program.listing.needed_for([x]))]
+            group += ready[:count]
+            sums = [value for value in sums if value not in group]
+    groups[-1] += sums[:count]
+    short = [[value] for value, length in lengths.items() if length < SHORTEST_GPU_REDUCTION]
+    return [sums[start : start + count] for start in range(count, len(sums), count)] + short
+
+
+def _column_length(value: Value, program: Program) -> float:
+    """How many terms each element of a sum down the columns has. Any other value gives 0."""
+    if not value.source or value.source.name != "reduce_sum":
+        return 0
+    shape, axes = program.row.shape, value.source.params["axes"]
+    length = math.prod(shape[axis] for axis in axes)
+    return 0 if len(shape) - 1 in axes else length if isinstance(length, int) else math.inf
+
+
+def _would_store_a_step(wanted: Sequence[Value], passes: Passes) -> bool:
+    """Whether sums share a step that the GPU compiler thinks cheaper to store than to repeat.
+
+    It decides before it joins the sums in one kernel, where they read their sources only once.
+    """
+    if any(map(passes.program.is_whole, wanted)):
+        return False
+
+    def costs_more_than_its_result(step: Equation) -> bool:
+        bytes_read = sum(x.dtype.itemsize for x in passes.arrays_read(step.outputs))
+        return is_slow(step) or bytes_read > max(4, step.outputs[0].dtype.itemsize)
+
+    sums = [value for value in wanted if len(passes.arrays_read([value])) > 1]
+    uses = collections.Counter(step for value in sums for step in passes.equations_for([value]))
+    return any(costs_more_than_its_result(step) for step, count in uses.items() if count > 1)

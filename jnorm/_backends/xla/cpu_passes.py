@@ -1,0 +1,85 @@
+"""The passes on a CPU, where each reduction is one, since the compiler never joins two."""
+
+import functools
+import operator
+from typing import Any
+
+import jax
+from jax import Array, lax
+
+from jnorm._backends.xla.passes import Passes
+from jnorm._backends.xla.program import Program
+from jnorm._rows.equations import Equation
+
+# XLA's CPU compiler does these as it reduces. It has to store the result of any other step.
+_DONE_WHILE_REDUCING = frozenset(
+    {"add", "sub", "mul", "div", "neg", "abs", "max", "min", "square", "integer_pow", "round"}
+    | {"convert_element_type", "broadcast_in_dim", "reshape", "stop_gradient", "pvary"}
+)
+_MOST_SLICES = 8
+_REDUCED_DTYPES = frozenset({"float64", "float32", "bfloat16", "int8", "uint8"})
+
+
+def run(program: Program) -> list[Array]:
+    passes = Passes.of(program)
+    if not program.saved and not any(x.name == "cond" for x in program.equations):
+        return passes.results()  # The compiler can make one loop of such a forward.
+    passes.keep(program.merged)
+    has_small_operands = not all(map(program.is_whole, program.saved))
+    for reader in filter(program.is_reader, program.equations):
+        if reader.name == "cond":
+            _run_branches(reader, passes)
+            continue
+        if _is_short_sum(reader, program):
+            (terms,) = reader.inputs
+            parts = program.listing.compute([terms], passes.known)[terms]
+            passes.known[reader.outputs[0]] = functools.reduce(operator.add, parts)
+            continue
+        if program.has_slow_steps:  # What follows an exp costs more to repeat than to store.
+            passes.keep(reader.outputs)
+        else:
+            steps = filter(program.is_step, passes.equations_for(reader.outputs))
+            stored = [step for step in steps if not _is_done_while_reducing(step)]
+            passes.keep([y for step in stored for y in _end_of_chain(step, program).outputs])
+            passes.keep(reader.outputs, hidden=passes.sources_of(reader.outputs))
+        if has_small_operands:
+            # The later steps would join this reduction, and store their operands at full size.
+            passes.hide(reader.outputs)
+    return passes.results()
+
+
+def _is_short_sum(reader: Equation, program: Program) -> bool:
+    """Whether it adds a few large slices, which as a reduction can take forty times as long."""
+    if reader.name != "reduce_sum" or reader.params["axes"] != (0,) or program.row.devices > 1:
+        return False
+    length = program.row.shape[0]
+    return isinstance(length, int) and 0 < length <= _MOST_SLICES
+
+
+def _is_done_while_reducing(step: Equation) -> bool:
+    dtypes = {value.dtype.name for value in step.inputs + step.outputs}
+    return step.name in _DONE_WHILE_REDUCING and dtypes <= _REDUCED_DTYPES
+
+
+def _end_of_chain(step: Equation, program: Program) -> Equation:
+    """The last step that can be stored in place of this one, at no further cost."""
+    while True:
+        value = step.outputs[0]
+        users = program.users[value]
+        if len(users) != 1 or value in program.results or not program.is_step(users[0]):
+            return step
+        step = users[0]
+
+
+def _run_branches(cond: Equation, passes: Passes) -> None:
+    """Moves the steps that only a rare branch needs into it."""
+    listing = passes.program.listing
+    known = listing.compute(passes.sources_of(cond.outputs), passes.known)
+    index, *operands = cond.inputs
+
+    def branch(jaxpr: Any) -> list[Array]:
+        arrays = listing.compute(operands, known)
+        return jax.core.eval_jaxpr(jaxpr, jaxpr.consts, *(arrays[value] for value in operands))
+
+    branches = [functools.partial(branch, jaxpr) for jaxpr in cond.params["branches"]]
+    passes.known = known | dict(zip(cond.outputs, lax.switch(known[index], branches), strict=True))
