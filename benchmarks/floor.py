@@ -37,7 +37,8 @@ def contestants(case: Case, operands: Arrays, outputs: Any, cotangents: Any) -> 
             results = []
             for half in range(1 if cotangents is None else 2):
                 reads, writes = traffic(case, arrays[0], outputs, arrays[1])[half]
-                results.append(move(arrays[2], reads, [(x.shape, x.dtype) for x in writes]))
+                mover = move if reads else _move  # A kernel would first make an array to read.
+                results.append(mover(arrays[2], reads, [(x.shape, x.dtype) for x in writes]))
                 results, arrays = jax.lax.optimization_barrier((results, arrays))
             return results
 
@@ -62,5 +63,5 @@ def _move(start: Array, reads: Sequence[Array], writes: Sequence[Any]) -> list[A
     if not writes:
         return [total.sum(-1)]
     return [
-        (jnp.broadcast_to(total, shape) + i).astype(x) for i, (shape, x) in enumerate(writes, 1)
+        jnp.broadcast_to((total + i).astype(x), shape) for i, (shape, x) in enumerate(writes, 1)
     ]

@@ -193,7 +193,7 @@ class ArrayRow(Row):
             difference = value - centre
             return jnp.where(value == centre, self.zero_with_slope(difference), difference)
         # This is `value` again. For a `where`, the GPU compiler would store the condition.
-        return jnp.maximum(-abs(centre) - np.inf, value) - centre
+        return jnp.maximum(centre - np.inf, value) - centre
 
     def round_to(self, value: Array, dtype: DTypeLike) -> Array:
         if jnp.finfo(dtype).bits >= jnp.finfo(value.dtype).bits:
