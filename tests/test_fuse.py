@@ -135,26 +135,27 @@ def test_no_gradient_reaches_an_infinite_slope_behind_a_flat_step(f):
     assert_fused(f, X * (np.arange(6) != 2)[:, None])
 
 
-@pytest.mark.grid
-@pytest.mark.parametrize("extreme", [jnp.max, jnp.min])
-@pytest.mark.parametrize(
-    "steps",
-    [lambda x: x, lambda x: jnorm.rms_norm(x) * 0.3 / 7, lambda x: 0.3 * x + 0.1],
-    ids=["input", "product", "sum"],
-)
-def test_ties_share_the_gradient_of_an_extreme_however_it_is_rounded(steps, extreme, every_backend):
-    x = np.tile(noise(256, 32), 2)
+EXTREMES = {
+    "input": lambda x, axis: x.min(axis, keepdims=True),
+    "product": lambda x, axis: (jnorm.rms_norm(x, axis=axis) * 0.3 / 7).max(axis, keepdims=True),
+    "sum": lambda x, axis: (jnorm.rms_norm(x, axis=axis) + x / 3).max(axis, keepdims=True),
+    "square of a sum": lambda x, axis: ((jnp.tanh(x) * x + x / 3) ** 2).max(axis, keepdims=True),
+}
 
-    def gradient(f, x):
-        return np.asarray(jax.jit(jax.grad(lambda x: f(x).sum()))(x))
+
+@pytest.mark.grid
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("name", EXTREMES)
+def test_ties_share_the_gradient_of_an_extreme_however_it_is_rounded(name, axis, every_backend):
+    x = np.tile(noise(16, 32), (2, 2))
 
     def f(x):
-        return extreme(steps(x), -1, keepdims=True) * x
+        return EXTREMES[name](x, axis) * x
 
-    got = gradient(jnorm.fuse(f, implementation=every_backend), x)
-    with jax.enable_x64(), jax.disable_jit():
-        want = gradient(f, x.astype(np.float64))
-    np.testing.assert_allclose(got, want, atol=1e-4)
+    got = jax.jit(gradients(jnorm.fuse(f, implementation=every_backend)))(x)
+    with jax.enable_x64():  # Under jit, JAX itself may miss an extreme that it computes twice.
+        want = gradients(f)(x.astype(np.float64))
+    np.testing.assert_allclose(got[0], want[0], 1e-4, 1e-4)
 
 
 def test_a_function_that_changes_its_arguments_still_does():

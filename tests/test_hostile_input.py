@@ -184,6 +184,14 @@ def test_logits_that_xla_may_compute_twice(name, implementation):
     np.testing.assert_array_equal(y if name == "softmax" else np.exp(y), x == x.max(-1)[:, None])
 
 
+def test_a_peak_that_xla_rounds_down_the_second_time(implementation):
+    def log_softmax(x):
+        return jnorm.log_softmax(jnorm.softmax(x, 0) + x / 3, 0)
+
+    got = jax.jit(jnorm.fuse(log_softmax, implementation=implementation))(noise(10, 64))
+    np.testing.assert_allclose(np.exp(got).sum(0), 1, 1e-5)
+
+
 @pytest.mark.parametrize("name", ["layer_norm", "instance_norm", "batch_norm"])
 def test_a_constant_row_that_comes_out_of_a_product(name, implementation):
     """XLA may subtract the mean from the product before it rounds that."""

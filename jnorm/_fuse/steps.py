@@ -228,7 +228,7 @@ class Reduce(Step):
         """The elements may be rounded otherwise than in the forward, and still one must be hit."""
         x, roundings = lax.stop_gradient(context.value(node.args[0])), _roundings_in(node.args[0])
         if roundings is None:
-            x = context.row.stored(x, x.dtype)  # Each pass of XLA might also round it anew.
+            x = context.row.settled(x)
             return x == context.row.reduce(self.reduction, x)[0]
         extreme = lax.stop_gradient(context.value(node))
         slack = jnp.where(jnp.isfinite(extreme), abs(extreme), 0) * (

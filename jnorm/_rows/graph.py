@@ -203,6 +203,9 @@ class TracedRow(Row):
     def pinned(self, value: Array) -> Array:
         return _row_p.bind(value, what="pinned", dtypes=(value.dtype,))[0]
 
+    def settled(self, value: Array) -> Array:
+        return _row_p.bind(value, what="settled", dtypes=(value.dtype,))[0]
+
     def round_to(self, value: Array, dtype: DTypeLike) -> Array:
         return value.astype(dtype).astype(value.dtype)
 
@@ -304,6 +307,8 @@ def _read_equation(eqn: Any, args: list[Node]) -> Sequence[Node]:
     match name:
         case "row" if isinstance(params["what"], Reduction):
             return reduced(params["what"], args)
+        case "row" if params["what"] == "settled":
+            return [_with_pinned_products(args[0])]
         case "row":
             return [node(params["what"], args, params["dtypes"][0])]
         case instruction_p.name:
@@ -311,6 +316,17 @@ def _read_equation(eqn: Any, args: list[Node]) -> Sequence[Node]:
         case "broadcast_in_dim" | "reshape" | "squeeze" | "copy" | "stop_gradient":
             return args[:1]
     return refuse(f"the primitive {name}")
+
+
+def _with_pinned_products(root: Node) -> Node:
+    """Whether a product joins a multiply-add depends on its other users, which differ by kernel."""
+
+    def rebuild(value: Node, args: list[Node]) -> Node:
+        same = node(value.op, args, value.dtype, value.param)
+        return node("pinned", [same], value.dtype) if value.op == "mul" else same
+
+    reductions = {value: value for value in walk([root]) if value.op in ("part", "shortcut")}
+    return evaluate([root], reductions, rebuild)[0]
 
 
 def _is_set(option: Any) -> bool:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Hashable
 from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -74,6 +75,10 @@ class Row(abc.ABC):
     def stored(self, value: Array, dtype: DTypeLike) -> Array:
         """`value`, which later passes should read back as `dtype`, and not compute again."""
         return value
+
+    @abc.abstractmethod
+    def settled(self, value: Array) -> Array:
+        """`value`, with the same bits in every pass. It has no derivative."""
 
     def zero_with_slope(self, value: Array) -> Array:
         """0, with the derivative of `value`: for a `where` that must keep second derivatives."""
@@ -195,12 +200,24 @@ class ArrayRow(Row):
         # This is `value` again. For a `where`, the GPU compiler would store the condition.
         return jnp.maximum(centre - np.inf, value) - centre
 
+    def settled(self, value: Array) -> Array:
+        # XLA may compute a value again for each use, and round it otherwise each time.
+        value = jnp.broadcast_to(value, self.shape)
+        if jax.__version_info__ < (0, 11):
+            value = lax.platform_dependent(value, cpu=_through_a_loop, default=lambda x: x)
+        return self.stored(lax.optimization_barrier(value), value.dtype)
+
     def round_to(self, value: Array, dtype: DTypeLike) -> Array:
         if jnp.finfo(dtype).bits >= jnp.finfo(value.dtype).bits:
             return value
         if not self.is_differentiated:
             return _rounded(value, dtype)
         return _rounded(lax.stop_gradient(value), dtype) + self.zero_with_slope(value)
+
+
+def _through_a_loop(value: Array) -> Array:
+    """Older CPU compilers fuse across a barrier, but not across a loop, even one of no turns."""
+    return lax.fori_loop(0, lax.optimization_barrier(0), lambda _, x: -x, value)
 
 
 def _rounded(value: Array, dtype: DTypeLike) -> Array:

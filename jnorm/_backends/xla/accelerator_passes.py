@@ -106,7 +106,8 @@ def _would_store_a_step(wanted: Sequence[Value], passes: Passes) -> bool:
 
     It decides before it joins the sums in one kernel, where they read their sources only once.
     """
-    if any(map(passes.program.is_whole, wanted)):
+    writes = any(map(is_stored, passes.equations_for(wanted)))
+    if writes or any(map(passes.program.is_whole, wanted)):
         return False
 
     def costs_more_than_its_result(step: Equation) -> bool:

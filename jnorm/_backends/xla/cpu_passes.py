@@ -8,7 +8,7 @@ import jax
 from jax import Array, lax
 
 from jnorm._backends.xla.passes import Passes
-from jnorm._backends.xla.program import Program
+from jnorm._backends.xla.program import Program, is_stored
 from jnorm._rows.equations import Equation
 
 # XLA's CPU compiler does these as it reduces. It has to store the result of any other step.
@@ -36,6 +36,9 @@ def run(program: Program) -> list[Array]:
             passes.known[reader.outputs[0]] = functools.reduce(operator.add, parts)
             continue
         if program.has_slow_steps:  # What follows an exp costs more to repeat than to store.
+            passes.keep(
+                [x.outputs[0] for x in passes.equations_for(reader.outputs) if is_stored(x)]
+            )
             passes.keep(reader.outputs)
         else:
             steps = filter(program.is_step, passes.equations_for(reader.outputs))

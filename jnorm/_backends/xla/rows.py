@@ -62,7 +62,8 @@ class XlaRow(ArrayRow):
             terms = exps() if self.can_branch else shared
             below_the_peak = self.sum(terms - jnp.floor(terms))
             ties = jnp.round(total - below_the_peak)
-            return (below_the_peak + jnp.maximum(ties - 1, 0),)
+            # If XLA has made the row again and rounded its peak down, there is no tie.
+            return (jnp.maximum(0, below_the_peak + (ties - 1)),)
 
         return peak, *self.shortcut(total >= 2, (total - 1,), without_cancelling)
 
