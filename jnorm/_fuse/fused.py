@@ -41,14 +41,14 @@ class Fused(RowOp):
         dtype: The working dtype.
         saves_spares: Whether the cores' `spares` are saved too.
         saved_results: Results that are saved in place of the inputs that they come from.
-        rounds_cotangents: Whether those results' cotangents may be stored in their own dtypes.
+        rounded_cotangents: Residual sums whose cotangents may be stored, in the sums' dtypes.
     """
 
     results: tuple[Result, ...]
     dtype: np.dtype
     saves_spares: bool
     saved_results: tuple[Result, ...] = ()
-    rounds_cotangents: bool = False
+    rounded_cotangents: tuple[Result, ...] = ()
 
     @functools.cached_property
     def nodes(self) -> list[Node]:
@@ -179,7 +179,7 @@ class Fused(RowOp):
 
     def _pull_back(self, values: Evaluation, cotangents: Values) -> Gradients:
         seeds = [(self.outputs[name], cotangent) for name, cotangent in cotangents.items()]
-        stored = dict(self.saved_results) if self.rounds_cotangents else None
+        stored = dict(self.rounded_cotangents)
         gradients = evaluation.pull_back(values.context, seeds, self._float_inputs, stored)
         zero = jnp.zeros((), self.dtype)
         return {input_name(node): gradients.get(node, zero) for node in self._float_inputs}
@@ -210,16 +210,34 @@ def fused_op(
         and not is_per_row(result.node)
         and _is_stored_whole(result, dtype)
     )
-    if not sums:
-        return from_inputs
 
     def large_arrays(op: Fused) -> int:
         large: Sequence[Node] = [*large_inputs, *(result.node for result in sums)]
         return sum(node in large for node in op.saved.values())
 
+    op = from_inputs
+    if sums:
+        op = min(Fused(results, dtype, saves_spares, sums), from_inputs, key=large_arrays)
     # The gradient of a wider array would lose digits to a rounded cotangent.
-    rounds = all(x.dtype.itemsize <= y.dtype.itemsize for x in large_inputs for y in sums)
-    return min(Fused(results, dtype, saves_spares, sums, rounds), from_inputs, key=large_arrays)
+    rounded = tuple(
+        total
+        for total in (*op.saved_results, *_shortcut_sums(op, large_inputs))
+        if all(x.dtype.itemsize <= total.dtype.itemsize for x in large_inputs)
+    )
+    return dataclasses.replace(op, rounded_cotangents=rounded) if rounded else op
+
+
+def _shortcut_sums(op: Fused, large_inputs: Collection[Node]) -> list[Result]:
+    """Sums of an input and a reduction's result, such as a ResNet's, that another step follows."""
+    others = {*walk(op.reductions), *(result.before_rounding.node for result in op.results)}
+    return [
+        Result(node, node.dtype)
+        for node in evaluation.flows(op.nodes, op.reductions)
+        if is_step(node, Elementwise)
+        and node.param.primitive.name == "add"
+        and node not in others
+        and any(arg in large_inputs for arg in node.args)
+    ]
 
 
 def _is_stored_whole(result: Result, working_dtype: np.dtype) -> bool:

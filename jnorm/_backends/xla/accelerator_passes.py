@@ -59,7 +59,9 @@ def _is_channel_norm_with_activation(program: Program) -> bool:
 
 def _rounds(program: Program) -> list[Group]:
     """The passes, with each value in the latest one that it can be in."""
-    read_back = {x for x in program.results if program.saved and x.source and is_stored(x.source)}
+    # A stored gradient gets a pass of its own, so that it can share one with sums down the columns.
+    is_separate = program.saved and not isinstance(program.row, ColumnRow)
+    read_back = {x for x in program.results if is_separate and x.source and is_stored(x.source)}
     rounds_after: dict[Value, int] = collections.defaultdict(int)
     rounds: dict[int, Group] = collections.defaultdict(list)
     rounds[0] = [x for x in program.results if program.is_whole(x) and x not in read_back]

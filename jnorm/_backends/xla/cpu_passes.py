@@ -8,7 +8,7 @@ import jax
 from jax import Array, lax
 
 from jnorm._backends.xla.passes import Passes
-from jnorm._backends.xla.program import Program, is_stored
+from jnorm._backends.xla.program import Program
 from jnorm._rows.equations import Equation
 
 # XLA's CPU compiler does these as it reduces. It has to store the result of any other step.
@@ -35,16 +35,10 @@ def run(program: Program) -> list[Array]:
             parts = program.listing.compute([terms], passes.known)[terms]
             passes.known[reader.outputs[0]] = functools.reduce(operator.add, parts)
             continue
-        if program.has_slow_steps:  # What follows an exp costs more to repeat than to store.
-            passes.keep(
-                [x.outputs[0] for x in passes.equations_for(reader.outputs) if is_stored(x)]
-            )
-            passes.keep(reader.outputs)
-        else:
-            steps = filter(program.is_step, passes.equations_for(reader.outputs))
-            stored = [step for step in steps if not _is_done_while_reducing(step)]
-            passes.keep([y for step in stored for y in _end_of_chain(step, program).outputs])
-            passes.keep(reader.outputs, hidden=passes.sources_of(reader.outputs))
+        steps = filter(program.is_step, passes.equations_for(reader.outputs))
+        stored = [step for step in steps if _is_worth_storing(step, program)]
+        passes.keep([y for step in stored for y in _end_of_chain(step, program).outputs])
+        passes.keep(reader.outputs, hidden=passes.sources_of(reader.outputs))
         if has_small_operands:
             # The later steps would join this reduction, and store their operands at full size.
             passes.hide(reader.outputs)
@@ -57,6 +51,16 @@ def _is_short_sum(reader: Equation, program: Program) -> bool:
         return False
     length = program.row.shape[0]
     return isinstance(length, int) and 0 < length <= _MOST_SLICES
+
+
+def _is_worth_storing(step: Equation, program: Program) -> bool:
+    if step.name == "exp" and not program.saved:
+        return False  # A forward's sum can make these as it goes.
+    if not _is_done_while_reducing(step):
+        return True
+    # What follows an exp costs more to repeat than to store, unless it only scales one array.
+    joins_arrays = sum(map(program.is_whole, step.inputs)) > 1
+    return joins_arrays and len(program.users[step.outputs[0]]) > 1 and program.has_slow_steps
 
 
 def _is_done_while_reducing(step: Equation) -> bool:

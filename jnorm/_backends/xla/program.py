@@ -63,7 +63,7 @@ class Program:
     def is_reader(self, equation: Equation) -> bool:
         return not self.is_step(equation) and any(map(self.is_whole, equation.inputs))
 
-    @property
+    @functools.cached_property
     def has_slow_steps(self) -> bool:
         return any(is_slow(equation) and self.is_step(equation) for equation in self.equations)
 
