@@ -199,7 +199,7 @@ def test_parameter_gradients_must_fit_in_the_shared_memory_of_the_card(card, wid
 
 @needs_mosaic
 def test_float64_takes_xla(x64):
-    log = by_default(jnorm.rms_norm, array(8192, 16384, dtype=np.float64))
+    log = by_default(jnorm.rms_norm, array(8192, 32768, dtype=np.float64))
     assert [row.reason for row in log] == ["GPU kernels do not have the dtype float64"] * 2
 
 
