@@ -25,6 +25,8 @@ def run(program: Program) -> list[Array]:
     if not program.saved and not any(x.name == "cond" for x in program.equations):
         return passes.results()  # The compiler can make one loop of such a forward.
     passes.keep(program.merged)
+    # A sum over groups of channels is slow at steps, and a slow step has been stored for it anyway.
+    repeats_steps = len(program.row.axes) == 1 or not program.has_slow_steps
     has_small_operands = not all(map(program.is_whole, program.saved))
     for reader in filter(program.is_reader, program.equations):
         if reader.name == "cond":
@@ -38,7 +40,7 @@ def run(program: Program) -> list[Array]:
         steps = filter(program.is_step, passes.equations_for(reader.outputs))
         stored = [step for step in steps if _is_worth_storing(step, program)]
         passes.keep([y for step in stored for y in _end_of_chain(step, program).outputs])
-        passes.keep(reader.outputs, hidden=passes.sources_of(reader.outputs))
+        passes.keep(reader.outputs, passes.sources_of(reader.outputs) if repeats_steps else ())
         if has_small_operands:
             # The later steps would join this reduction, and store their operands at full size.
             passes.hide(reader.outputs)
