@@ -63,7 +63,8 @@ class XlaRow(ArrayRow):
             below_the_peak = self.sum(terms - jnp.floor(terms))
             ties = jnp.round(total - below_the_peak)
             # If XLA has made the row again and rounded its peak down, there is no tie.
-            return (jnp.maximum(0, below_the_peak + (ties - 1)),)
+            rest = below_the_peak + (ties - 1)
+            return (jnp.where(rest < 0, 0, rest),)  # A maximum may drop a NaN on older releases.
 
         return peak, *self.shortcut(total >= 2, (total - 1,), without_cancelling)
 
