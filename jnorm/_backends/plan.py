@@ -56,7 +56,7 @@ class Job:
     def fused_split(self) -> int | None:
         """The first axis of a row, if one kernel can make every pass while the row is in cache."""
         shape, axes = self.row.shape, self.row.axes
-        split = 1 + max((i for i, n in enumerate(shape) if n > 1 and i not in axes), default=-1)
+        split = self.row.last_kept_axis + 1
         shapes = shapes_of(self.arrays, self.targets)
         is_fusable = (
             axes

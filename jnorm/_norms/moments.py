@@ -7,10 +7,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import ArrayLike
 
 from jnorm._rows.masks import keep
-from jnorm._rows.row import Row, scaled
+from jnorm._rows.row import Row, at_least, scaled
 
 # mean(d**2) - mean(d)**2 is trusted only where the subtraction loses at most two bits.
 _MOST_CANCELLED = 3 / 4
@@ -128,11 +127,6 @@ class Sample:
         rstd = jnp.where((inverse > 0) & (rstd < float(info.tiny)), np.nan, rstd)
         undo = 1 / factor
         return _moments(centre, offset * undo, rstd, variance * undo * undo)
-
-
-def at_least(value: Array, floor: ArrayLike) -> Array:
-    """A maximum that keeps a NaN in `value`. That of older XLA may drop it in a large array."""
-    return jnp.where(value < floor, floor, value)
 
 
 def pivot(row: Row, x: Array, mask: Array | None, weight: Array) -> Array:

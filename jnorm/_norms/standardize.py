@@ -6,10 +6,10 @@ from typing import Literal
 import jax.numpy as jnp
 from jax import Array
 
-from jnorm._norms.moments import Sample, at_least, normalized_sum, pivot
+from jnorm._norms.moments import Sample, normalized_sum, pivot
 from jnorm._rows.masks import count_of, keep
 from jnorm._rows.op import Gradients, Product, RowOp, Values
-from jnorm._rows.row import Row
+from jnorm._rows.row import Row, at_least
 
 NormKind = Literal["layer", "rms", "l2"]
 

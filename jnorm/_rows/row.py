@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jnorm._rows.reductions import MAX, MIN, SUM, Reduction, State
 
@@ -162,6 +162,11 @@ class ArrayRow(Row):
         return tuple(1 if axis in self.axes else n for axis, n in enumerate(self.shape))
 
     @property
+    def last_kept_axis(self) -> int:
+        """The last axis along which there are several rows, or -1."""
+        return max((i for i, n in enumerate(self.reduced_shape) if n != 1), default=-1)
+
+    @property
     def count(self) -> Any:
         return math.prod(self.shape[axis] for axis in self.axes) * self.named.size
 
@@ -230,6 +235,11 @@ def _rounded(value: Array, dtype: DTypeLike) -> Array:
         return rounded
     step = float(info.smallest_subnormal)  # reduce_precision would flush these to zero.
     return jnp.where(abs(value) < float(info.tiny), jnp.round(value / step) * step, rounded)
+
+
+def at_least(value: Array, floor: ArrayLike) -> Array:
+    """A maximum that keeps a NaN in `value`. That of older XLA may drop it in a large array."""
+    return jnp.where(value < floor, floor, value)
 
 
 def scaled(x: Array, factor: float) -> Array:

@@ -15,7 +15,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
 from jnorm._rows.reductions import PEAK_AND_REST, PEAK_AND_ROUGH_REST, Reduction, State, shift_for
-from jnorm._rows.row import ArrayRow, AxisFolds
+from jnorm._rows.row import ArrayRow, AxisFolds, at_least
 
 STORED = "jnorm_stored"  # The `checkpoint_name` of an array that later passes read back.
 # XLA's GPU compiler leaves a shorter reduction to single threads, which share nothing.
@@ -63,8 +63,7 @@ class XlaRow(ArrayRow):
             below_the_peak = self.sum(terms - jnp.floor(terms))
             ties = jnp.round(total - below_the_peak)
             # If XLA has made the row again and rounded its peak down, there is no tie.
-            rest = below_the_peak + (ties - 1)
-            return (jnp.where(rest < 0, 0, rest),)  # A maximum may drop a NaN on older releases.
+            return (at_least(below_the_peak + (ties - 1), 0),)
 
         return peak, *self.shortcut(total >= 2, (total - 1,), without_cancelling)
 
@@ -163,7 +162,7 @@ class ColumnRow(OneReadRow):
     """A row that runs down the columns, where XLA's GPU compiler makes two sums in a kernel."""
 
     def sums_at_two_scales(self, value: Array, factor: float) -> tuple[State, State]:
-        first, kept = self.axes[0], _last_kept_axis(self)
+        first, kept = self.axes[0], self.last_kept_axis
         # Devices cannot add up a pair of sums between them, so each shard first makes its own.
         shards = self._in_shards(jnp.broadcast_to(value, self.shape), first)
         # With the scales side by side as two columns, each sum serves both.
@@ -182,13 +181,9 @@ def sum_together(a: Array, b: Array, axes: Sequence[int]) -> State:
     return lax.reduce((a, b), zeros, lambda x, y: (x[0] + y[0], x[1] + y[1]), axes)
 
 
-def _last_kept_axis(row: ArrayRow) -> int:
-    return max((i for i, n in enumerate(row.shape) if i not in row.axes and n != 1), default=-1)
-
-
 def _runs_down_columns(row: ArrayRow) -> bool:
     """Whether a row is scattered over memory in short runs, as with channels last."""
-    kept = _last_kept_axis(row)
+    kept = row.last_kept_axis
     run = math.prod(row.shape[kept + 1 :])
     is_short = isinstance(run, int) and run < SHORTEST_GPU_REDUCTION
     return is_short and any(axis < kept for axis in row.axes)
