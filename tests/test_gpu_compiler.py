@@ -55,4 +55,5 @@ def test_a_long_pair_of_column_sums_is_added_in_a_tree(device):
 @pytest.mark.parametrize("block", suites.GPU_COMPILER_BLOCKS[::2], ids=lambda block: block.model)
 def test_a_block_moves_no_more_bytes_than_flax(block, phase, device):
     traffic, _ = gpu_compiler.block_ratios(block, phase, device)
-    assert round(traffic, 3) <= 1
+    # At inference, a ResNet block is level with Flax's but for a few small arrays.
+    assert traffic <= (1.0005 if (block.model, phase) == ("resnet_block", FORWARD) else 1)

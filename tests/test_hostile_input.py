@@ -84,6 +84,7 @@ def hidden_from(data, x):
         ("rms_norm", (2, 4096), "float16", {}),
         ("l2_normalize", (2, 4096), "float32", {}),
         ("l2_normalize", (1, 9), "float16", {}),
+        ("batch_norm", (67, 1), "float32", {"return_stats": True}),
         ("batch_norm", (67, 2), "float32", {"return_stats": True}),
         ("group_norm", (1, 48, 4), "float32", {"num_groups": 2, "activation": "silu"}),
     ],
