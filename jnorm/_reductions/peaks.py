@@ -48,6 +48,9 @@ def through_softmax(row: Row, dy: Array, p: Array) -> Array:
 
     So `dy` is measured from its value there. The formula holds for any such pivot.
     """
+    if row.can_branch:  # On a CPU, a sum that waits for the pivot costs less than a third one.
+        centred = dy - row.sum(p * dy)
+        return p * (centred - row.sum(p * centred))
     is_most = lax.round(p, lax.RoundingMethod.TO_NEAREST_EVEN)
     pivot, others = row.sum(is_most * dy), p - is_most * p
     return p * ((dy - pivot) - (row.sum(others * dy) - pivot * row.sum(others)))

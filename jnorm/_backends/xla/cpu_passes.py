@@ -56,8 +56,6 @@ def _is_short_sum(reader: Equation, program: Program) -> bool:
 
 
 def _is_worth_storing(step: Equation, program: Program) -> bool:
-    if step.name == "exp" and not program.saved:
-        return False  # A forward's sum can make these as it goes.
     if not _is_done_while_reducing(step):
         return True
     # What follows an exp costs more to repeat than to store, unless it only scales one array.

@@ -40,27 +40,23 @@ class XlaRow(ArrayRow):
 
     def gap(self, x: Array, peak: Array) -> Array:
         largest = float(jnp.finfo(x.dtype).max)
-        # On older releases, a minimum passes on a NaN only from its second operand.
-        gap = jnp.minimum(peak, x) - jnp.minimum(largest, peak)
-        # Under an infinite peak, this brings that peak to 0 and sends the others far below.
+        top = jnp.minimum(largest, peak)
+        # Under an infinite peak, this sends every finite element far below the top.
         drop = jnp.where(peak == jnp.inf, largest, jnp.zeros_like(peak))
-        return jnp.minimum(drop, gap) - drop
+        # On older releases, a minimum passes on a NaN only from its second operand.
+        return jnp.minimum(top, x - drop) - top
 
     def reduce(self, reduction: Reduction, *values: Array) -> State:
         if reduction not in (PEAK_AND_REST, PEAK_AND_ROUGH_REST):
             return super().reduce(reduction, *values)
         peak = self.max(values[0])
-
-        def exps() -> Array:
-            return jnp.exp(self.gap(values[0], shift_for(peak)))
-
-        total = self.sum(shared := exps())
+        exps = jnp.exp(self.gap(values[0], shift_for(peak)))
+        total = self.sum(exps)
         if reduction is PEAK_AND_ROUGH_REST:
             return peak, abs(total - 1)
 
         def without_cancelling() -> State:
-            terms = exps() if self.can_branch else shared
-            below_the_peak = self.sum(terms - jnp.floor(terms))
+            below_the_peak = self.sum(exps - jnp.floor(exps))
             ties = jnp.round(total - below_the_peak)
             # If XLA has made the row again and rounded its peak down, there is no tie.
             return (at_least(below_the_peak + (ties - 1), 0),)
