@@ -191,13 +191,12 @@ class ArrayRow(Row):
         if not self.can_branch:
             return careful()
 
-        def choose(others: State) -> State:
-            pairs = zip(quick, others, strict=True)
-            return tuple(
-                jnp.broadcast_to(jnp.where(is_safe, *pair), self.reduced_shape) for pair in pairs
-            )
+        quick = tuple(jnp.broadcast_to(value, self.reduced_shape) for value in quick)
 
-        return lax.cond(is_safe.all(), lambda: choose(quick), lambda: choose(careful()))
+        def for_each_row() -> State:
+            return tuple(jnp.where(is_safe, *pair) for pair in zip(quick, careful(), strict=True))
+
+        return lax.cond(is_safe.all(), lambda: quick, for_each_row)
 
     def deviation(self, value: Array, centre: Array) -> Array:
         # If `value` is a product, XLA may subtract before it rounds. It must round to compare.
