@@ -103,9 +103,8 @@ class Norm:
             return outputs | {"y": outputs["y"].astype(self.dtype)}
 
         own = {"scale": self.scale, "bias": self.bias, "mask": self.mask, "epsilon": self.epsilon}
-        # Where the rows run down the array, measuring that number again would take a pass too.
-        rank = next(iter(arrays.values())).ndim
-        is_scattered = self.axes != tuple(range(rank - len(self.axes), rank))
+        # Unless the rows are the last axis, measuring that number again would take a pass too.
+        is_last_axis = self.axes == (next(iter(arrays.values())).ndim - 1,)
         return run_fused(
             self.check,
             on_shard,
@@ -114,7 +113,7 @@ class Norm:
             named=self.named,
             implementation=self.implementation,
             statistics=("mean", "drift", "rstd", "gain", "variance", "count"),
-            saves_spares=is_scattered or not is_linear_after,
+            saves_spares=not (is_last_axis and is_linear_after),
         )
 
 

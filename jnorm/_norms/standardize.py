@@ -104,19 +104,23 @@ class Standardize(RowOp):
         dunit = keep(shown, cotangents.get("unit", jnp.zeros_like(x)))
         dunit = dunit if gain is None else dunit * gain
 
-        # Summing over `rough`, not `unit`, lets these sums share one pass with that of the drift.
         unit, level = rough, row.sum(dunit)
-        if not (row.remakes_statistics and row.passes_are_costly):
-            slope = row.sum(dunit * keep(shown, rough))
+        is_afresh = row.remakes_statistics and row.passes_are_costly
+        knows_drift = drift is not None and not is_afresh
+        if mean is not None:
+            drift = _average(row, rough, mask) if drift is None else drift
+            unit = rough - drift
+        # Summing over `rough`, not `unit`, lets these sums share one pass with that of the drift.
+        if not is_afresh:
+            slope = row.sum(dunit * keep(shown, unit if knows_drift else rough))
         elif mean is None:
             slope = normalized_sum(row, keep(shown, x), dunit, rstd, epsilon)
         else:
             centre = pivot(row, x, mask, weight)
             slope = normalized_sum(row, keep(shown, row.deviation(x, centre)), dunit, rstd, epsilon)
             slope = slope + ((centre - mean) * rstd) * level
-        if mean is not None:
-            drift = _average(row, rough, mask) if drift is None else drift
-            unit, slope = rough - drift, slope - drift * level
+        if drift is not None and not knows_drift:
+            slope = slope - drift * level
         if "rstd" in cotangents:
             slope = slope + cotangents["rstd"] * rstd
         slope = slope * weight

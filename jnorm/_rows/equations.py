@@ -76,11 +76,13 @@ class Listing:
 
     Attributes:
         inlines: Whether a call is replaced by the equations of its body.
+        rules: By a primitive's name, what `compute` calls in its place, with the same arguments.
     """
 
     inlines: Callable[[JaxprEqn], bool]
     equations: list[Equation] = dataclasses.field(default_factory=list)
     arrays: dict[Value, Any] = dataclasses.field(default_factory=dict)
+    rules: Mapping[str, Callable[..., list[Any]]] = dataclasses.field(default_factory=dict)
 
     def trace(self, fn: Callable[..., Any], inputs: Sequence[Value]) -> list[Value]:
         """Adds the equations of `fn(*inputs)`, and gives the leaves of its result."""
@@ -130,7 +132,8 @@ class Listing:
         """`known`, with `wanted` and all that it needs computed by plain JAX."""
         arrays = dict(known)
         for equation in self.needed_for(wanted, known):
-            results = equation.run(*(arrays[value] for value in equation.inputs))
+            operands, rule = [arrays[x] for x in equation.inputs], self.rules.get(equation.name)
+            results = rule(*operands, **equation.params) if rule else equation.run(*operands)
             for value, array in zip(equation.outputs, results, strict=True):
                 arrays.setdefault(value, array)
         return arrays

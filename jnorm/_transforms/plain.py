@@ -9,6 +9,7 @@ from jax import Array
 from jnorm._backends.xla import accelerator_passes, cpu_passes, one_fusion
 from jnorm._backends.xla.program import Program
 from jnorm._backends.xla.rows import XlaRow, row_for
+from jnorm._backends.xla.shared_sums import with_shared_sums
 from jnorm._rows.op import Values, is_float
 from jnorm._transforms import phases, sharding
 from jnorm._transforms.call import Call, Slot
@@ -32,7 +33,8 @@ def with_xla(
 
     def run(arrange: Callable[[Program], list[Array]], row: XlaRow) -> list[Array]:
         def arranged(call: Call, results: Sequence[Slot], *operands: Values) -> list[Array]:
-            return arrange(Program.trace(functools.partial(phase, call, results), operands, row))
+            program = Program.trace(functools.partial(phase, call, results), operands, row)
+            return arrange(with_shared_sums(program))
 
         row = dataclasses.replace(row, remakes_statistics=drops_statistics)
         return sharding.partitioned_by_xla(arranged, call.on_row(row), results, operands)

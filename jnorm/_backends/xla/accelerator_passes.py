@@ -1,14 +1,16 @@
 """The passes on a GPU or a TPU. Each makes all the reductions that wait for the same others."""
 
 import collections
+import dataclasses
 import math
 from collections.abc import Sequence
 
 from jax import Array
 
+from jnorm._backends.xla import long_sums
 from jnorm._backends.xla.passes import Passes
 from jnorm._backends.xla.program import Program, is_array, is_slow, is_stored
-from jnorm._backends.xla.rows import SHORTEST_GPU_REDUCTION, ColumnRow
+from jnorm._backends.xla.rows import ColumnRow
 from jnorm._rows.equations import Equation, Value
 
 _COLUMN_SUMS_IN_A_KERNEL = 2  # XLA's GPU compiler has shared memory for no more.
@@ -17,12 +19,7 @@ Group = list[Value]  # What one pass makes.
 
 
 def run(program: Program, is_gpu: bool) -> list[Array]:
-    passes = Passes.of(program)
-    if is_gpu and _is_channel_norm_with_activation(program):
-        # The compiler stores the activation's cotangent in any case, so let it do that only once.
-        passes.hide(program.saved)
-        return passes.results()
-
+    passes = Passes.of(_with_sums_in_pieces(program) if is_gpu else program)
     # A backward makes these as its forward did, so that XLA can keep them from there.
     passes.keep(program.merged)
     groups, surplus = _rounds(program), []
@@ -51,10 +48,16 @@ def run(program: Program, is_gpu: bool) -> list[Array]:
     return passes.results()
 
 
-def _is_channel_norm_with_activation(program: Program) -> bool:
-    """Whether this is the backward of one, in half precision."""
-    is_half = any(program.is_whole(x) and x.dtype.itemsize == 2 for x in program.saved)
-    return is_half and len(program.row.axes) > 1 and program.has_slow_steps
+def _with_sums_in_pieces(program: Program) -> Program:
+    blocks = long_sums.BACKWARD_BLOCKS if program.saved else long_sums.FORWARD_BLOCKS
+
+    def reduce_sum(terms: Array, axes: Sequence[int], **_: object) -> list[Array]:
+        if terms.shape == program.row.shape and set(axes).isdisjoint(program.row.axes):
+            return [terms.sum(axes)]  # As the compiler cuts these, they share a kernel with a step.
+        return [long_sums.sum_in_pieces(terms, axes, program.row.devices, blocks)]
+
+    listing = dataclasses.replace(program.listing, rules={"reduce_sum": reduce_sum})
+    return dataclasses.replace(program, listing=listing)
 
 
 def _rounds(program: Program) -> list[Group]:
@@ -81,7 +84,7 @@ def _share_out_column_sums(groups: list[Group], passes: Passes) -> list[Group]:
     program, count = passes.program, _COLUMN_SUMS_IN_A_KERNEL
     lengths = {x: length for x in groups[-1] if (length := _column_length(x, program))}
     groups[-1] = [value for value in groups[-1] if value not in lengths]
-    sums = [value for value, length in lengths.items() if length >= SHORTEST_GPU_REDUCTION]
+    sums = [value for value, length in lengths.items() if length >= long_sums.WARP]
     # The sums that need the most arrays gain the most from sharing a pass.
     sums.sort(key=lambda value: -len(passes.arrays_read([value])))
     for group in groups[:-1]:
@@ -90,7 +93,7 @@ def _share_out_column_sums(groups: list[Group], passes: Passes) -> list[Group]:
             group += ready[:count]
             sums = [value for value in sums if value not in group]
     groups[-1] += sums[:count]
-    short = [[value] for value, length in lengths.items() if length < SHORTEST_GPU_REDUCTION]
+    short = [[value] for value, length in lengths.items() if length < long_sums.WARP]
     return [sums[start : start + count] for start in range(count, len(sums), count)] + short
 
 

@@ -42,6 +42,13 @@ class Program:
         # A constant such as epsilon must stay in XLA's sight, which drops the sums it makes moot.
         return cls(listing, results, list(filter(is_array, saved)), row)
 
+    def rewritten(self, results: Callable[[dict[Value, Any]], list[Array]]) -> "Program":
+        """The program whose results are `results(arrays)`, of the arrays that this starts from."""
+        inputs = list(self.listing.arrays)
+        listing = dataclasses.replace(self.listing, equations=[])
+        values = listing.trace(lambda *xs: results(dict(zip(inputs, xs, strict=True))), inputs)
+        return Program(listing, list(map(_as_stored, values)), self.saved, self.row)
+
     @functools.cached_property
     def equations(self) -> list[Equation]:
         return self.listing.needed_for(self.results)

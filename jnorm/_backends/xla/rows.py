@@ -14,12 +14,11 @@ from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
+from jnorm._backends.xla import long_sums
 from jnorm._rows.reductions import PEAK_AND_REST, PEAK_AND_ROUGH_REST, Reduction, State, shift_for
 from jnorm._rows.row import ArrayRow, AxisFolds, at_least
 
 STORED = "jnorm_stored"  # The `checkpoint_name` of an array that later passes read back.
-# XLA's GPU compiler leaves a shorter reduction to single threads, which share nothing.
-SHORTEST_GPU_REDUCTION = 32
 _LARGE = 1 << 20
 _SHORTEST_RUN = 16  # Fewer neighbouring elements cost as much to read as this many.
 
@@ -118,18 +117,12 @@ class OneReadRow(XlaRow):
         length = value.shape[axis]
         if not isinstance(length, int) or length < 8:
             return None
-        pieces = self._in_shards(value, axis)
-        run = math.ceil(pieces.shape[axis + 1] / 8)
-        if pieces.shape[axis] > 1 and axis == value.ndim - 1 and run < _SHORTEST_RUN:
+        shards = math.gcd(length, self.devices)
+        run = math.ceil(length // shards / 8)
+        if shards > 1 and axis == value.ndim - 1 and run < _SHORTEST_RUN:
             return None
-        return lax.slice_in_dim(pieces, 0, run, axis=axis + 1)
-
-    def _in_shards(self, value: Array, axis: int) -> Array:
-        """`axis` becomes two, so that work along the second moves nothing between devices."""
-        length = value.shape[axis]
-        shards = math.gcd(length, self.devices) if isinstance(length, int) and length else 1
-        parts = shards, length // shards
-        return value.reshape(*value.shape[:axis], *parts, *value.shape[axis + 1 :])
+        parts = *value.shape[:axis], shards, length // shards, *value.shape[axis + 1 :]
+        return lax.slice_in_dim(value.reshape(parts), 0, run, axis=axis + 1)
 
     def _mean_of_pieces(self, pieces: Array, axis: int) -> Array | None:
         """Only sums are used, so that the devices need a single collective."""
@@ -158,16 +151,17 @@ class ColumnRow(OneReadRow):
     """A row that runs down the columns, where XLA's GPU compiler makes two sums in a kernel."""
 
     def sums_at_two_scales(self, value: Array, factor: float) -> tuple[State, State]:
-        first, kept = self.axes[0], self.last_kept_axis
-        # Devices cannot add up a pair of sums between them, so each shard first makes its own.
-        shards = self._in_shards(jnp.broadcast_to(value, self.shape), first)
+        down = long_sums.summed_first(self.shape, self.axes)
+        # Devices cannot add up a pair of sums between them, so each piece first makes its own.
+        pieces, within = long_sums.in_pieces(
+            jnp.broadcast_to(value, self.shape), down, self.devices
+        )
         # With the scales side by side as two columns, each sum serves both.
-        factors = jnp.array([1, factor], value.dtype, ndmin=shards.ndim + 1)
-        pairs = shards[..., None] * lax.optimization_barrier(factors)
-        down = [axis + 1 for axis in self.axes if axis < kept]
-        columns = sum_together(pairs, pairs * pairs, down)
+        factors = jnp.array([1, factor], value.dtype, ndmin=pieces.ndim + 1)
+        pairs = pieces[..., None] * lax.optimization_barrier(factors)
+        columns = sum_together(pairs, pairs * pairs, within)
         rest = AxisFolds(self.axes, self.named)
-        total, square = (rest.sum(jnp.expand_dims(x, down).squeeze(first + 1)) for x in columns)
+        total, square = (rest.sum(jnp.expand_dims(x, within).squeeze(within[0])) for x in columns)
         return (total[..., 0], square[..., 0]), (total[..., 1], square[..., 1])
 
 
@@ -179,10 +173,7 @@ def sum_together(a: Array, b: Array, axes: Sequence[int]) -> State:
 
 def _runs_down_columns(row: ArrayRow) -> bool:
     """Whether a row is scattered over memory in short runs, as with channels last."""
-    kept = row.last_kept_axis
-    run = math.prod(row.shape[kept + 1 :])
-    is_short = isinstance(run, int) and run < SHORTEST_GPU_REDUCTION
-    return is_short and any(axis < kept for axis in row.axes)
+    return any(axis < row.last_kept_axis for axis in long_sums.summed_first(row.shape, row.axes))
 
 
 def row_for(platform: str | None, row: ArrayRow, devices: int) -> XlaRow:
