@@ -130,6 +130,10 @@ class Fused(RowOp):
         return all(is_step(node, Core) and node.param.op.is_light for node in self.reductions)
 
     @property
+    def takes_means(self) -> bool:
+        return any(is_step(node, Core) and node.param.op.takes_means for node in self.reductions)
+
+    @property
     def needs_two_passes(self) -> bool:
         before = walk(arg for node in self.reductions for arg in node.args)
         cores = [node.param.op for node in self.reductions if is_step(node, Core)]

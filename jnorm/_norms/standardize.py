@@ -38,7 +38,11 @@ class Standardize(RowOp):
 
     @property
     def only_scales(self) -> bool:
-        return self.kind != "layer"
+        return not self.takes_means
+
+    @property
+    def takes_means(self) -> bool:
+        return self.kind == "layer"
 
     def forward(
         self, row: Row, x: Array, epsilon: Array, mask: Array | None = None

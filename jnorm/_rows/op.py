@@ -77,6 +77,11 @@ class RowOp(abc.ABC):
         return False
 
     @property
+    def takes_means(self) -> bool:
+        """Whether it measures the spread around a row's mean, the longest kind of statistics."""
+        return False
+
+    @property
     def reads_positions(self) -> bool:
         """Whether it may use `Row.index`, so that its rows cannot be reshaped."""
         return True

@@ -208,10 +208,7 @@ class ArrayRow(Row):
 
     def settled(self, value: Array) -> Array:
         # XLA may compute a value again for each use, and round it otherwise each time.
-        value = jnp.broadcast_to(value, self.shape)
-        if jax.__version_info__ < (0, 11):
-            value = lax.platform_dependent(value, cpu=_through_a_loop, default=lambda x: x)
-        return self.stored(lax.optimization_barrier(value), value.dtype)
+        return self.stored(opaque(jnp.broadcast_to(value, self.shape)), value.dtype)
 
     def round_to(self, value: Array, dtype: DTypeLike) -> Array:
         if jnp.finfo(dtype).bits >= jnp.finfo(value.dtype).bits:
@@ -219,6 +216,13 @@ class ArrayRow(Row):
         if not self.is_differentiated:
             return _rounded(value, dtype)
         return _rounded(lax.stop_gradient(value), dtype) + self.zero_with_slope(value)
+
+
+def opaque(value: Array) -> Array:
+    """`value`, with its origin hidden from XLA."""
+    if jax.__version_info__ < (0, 11):
+        value = lax.platform_dependent(value, cpu=_through_a_loop, default=lambda x: x)
+    return lax.optimization_barrier(value)
 
 
 def _through_a_loop(value: Array) -> Array:

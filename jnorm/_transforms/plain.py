@@ -64,10 +64,10 @@ def is_one_fusion(
     operands: phases.Operands,
 ) -> bool:
     """Whether XLA makes one kernel of this phase, and of the other phase if there is one."""
+    if len(operands) == 1 and not any(slot.is_per_row for slot in results):
+        return _fits_one_fusion(platform, devices, call, has_backward=False)
     if not _fits_one_fusion(platform, devices, call):
         return False
-    if len(operands) == 1 and not any(slot.is_per_row for slot in results):
-        return True
     # A backward with a parameter's gradient, or with that of a second array, has several results.
     inputs = [operands[0].get(name) for name in call.inputs]
     arrays = [x for x in inputs if x is None or (is_float(x.dtype) and x.size != 1)]
@@ -77,14 +77,19 @@ def is_one_fusion(
     return call.op.can_remake_statistics and has_one_gradient
 
 
-def _fits_one_fusion(platform: str | None, devices: int, call: Call) -> bool:
+def _fits_one_fusion(
+    platform: str | None, devices: int, call: Call, has_backward: bool = True
+) -> bool:
     arrays = [output for output in call.outputs if not output.is_per_row]
     if len(arrays) > 1:  # A sum that the backward starts from gets a kernel of its own.
         arrays = [output for output in arrays if output.name not in call.op.saves]
     # An Auto mesh may split the rows between devices. Each pass would then be a collective.
     may_be_split = any(call.split[-1:]) or (devices > 1 and not call.op.needs_two_passes)
-    is_suited = len(arrays) == 1 and not (may_be_split or call.op.is_light)
+    if platform != "cuda" or len(arrays) != 1 or may_be_split or call.op.is_light:
+        return False
     # A backward that makes a softmax's statistics again holds two rows.
     holds_two_rows = call.op.needs_two_passes and any(x.is_per_row for x in call.outputs)
-    widest = one_fusion.WIDEST_ROW // 2 if holds_two_rows else one_fusion.WIDEST_ROW
-    return is_suited and one_fusion.fits(platform, call.row, widest)
+    rows_held = 2 if has_backward and holds_two_rows else 1
+    return one_fusion.fits(
+        call.row, rows_held, call.op.takes_means and arrays[0].dtype.itemsize > 2
+    )

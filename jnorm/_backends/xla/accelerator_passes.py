@@ -38,8 +38,7 @@ def run(program: Program, is_gpu: bool) -> list[Array]:
         if wanted in surplus or any(map(is_slow, done.intersection(equations))):
             hidden = list(filter(is_array, sources))
         apart = []
-        is_partial_read = any(x.source and x.source.name in ("slice", "reshape") for x in wanted)
-        if not is_partial_read:
+        if not _is_partial_read(wanted):
             done.update(equations)
             stored += [equation.outputs[0] for equation in filter(is_stored, equations)]
             if is_gpu and _would_store_a_step(wanted, passes):
@@ -52,12 +51,19 @@ def _with_sums_in_pieces(program: Program) -> Program:
     blocks = long_sums.BACKWARD_BLOCKS if program.saved else long_sums.FORWARD_BLOCKS
 
     def reduce_sum(terms: Array, axes: Sequence[int], **_: object) -> list[Array]:
-        if terms.shape == program.row.shape and set(axes).isdisjoint(program.row.axes):
-            return [terms.sum(axes)]  # As the compiler cuts these, they share a kernel with a step.
+        is_of_parameter = terms.shape == program.row.shape and set(axes).isdisjoint(
+            program.row.axes
+        )
+        if is_of_parameter and long_sums.is_cut_by_xla(terms.shape, axes):
+            return [terms.sum(axes)]  # Cut its way, the sum shares a kernel with more of the steps.
         return [long_sums.sum_in_pieces(terms, axes, program.row.devices, blocks)]
 
     listing = dataclasses.replace(program.listing, rules={"reduce_sum": reduce_sum})
     return dataclasses.replace(program, listing=listing)
+
+
+def _is_partial_read(wanted: Group) -> bool:
+    return any(x.source and x.source.name in ("slice", "reshape") for x in wanted)
 
 
 def _rounds(program: Program) -> list[Group]:

@@ -27,6 +27,12 @@ def summed_first(shape: Shape, axes: Sequence[int]) -> list[int]:
     return down if not along or (is_known and lengths[0] >= lengths[1]) else along
 
 
+def is_cut_by_xla(shape: Shape, axes: Sequence[int]) -> bool:
+    """Whether a sum down the columns is too long for one block."""
+    length = math.prod(shape[axis] for axis in axes)
+    return not isinstance(length, int) or length > 2 * _LONGEST_COLUMN
+
+
 def sum_in_pieces(terms: Array, axes: Sequence[int], devices: int, blocks: int) -> Array:
     if first := summed_first(terms.shape, axes):
         pieces, within = in_pieces(terms, first, devices, blocks)

@@ -5,6 +5,8 @@ kernel from that seed. The kernel has a single result. A release of XLA may chan
 tests/test_gpu_compiler.py watches it.
 """
 
+import math
+
 from jax import Array, lax
 
 from jnorm._backends.xla.program import Program, is_slow, is_stored
@@ -12,15 +14,19 @@ from jnorm._rows.equations import Value
 from jnorm._rows.op import is_float
 from jnorm._rows.row import ArrayRow
 
-WIDEST_ROW = 16384  # A wider row does not fit in the registers of a block.
+_WIDEST_ROW = 16384  # A wider row does not fit in the registers of a block.
+# Past this size, the compiler gives each sum for a float32 mean and variance a kernel of its own.
+_LARGEST_WITH_MEANS = 1 << 27
 _MOST_USES = 3  # With more, the compiler stores a sum of two arrays and makes no one fusion.
 
 
-def fits(platform: str | None, row: ArrayRow, widest: int) -> bool:
-    if platform != "cuda" or row.axes != (len(row.shape) - 1,) or row.named.names:
+def fits(row: ArrayRow, rows_held: int, takes_wide_means: bool) -> bool:
+    if row.axes != (len(row.shape) - 1,) or row.named.names:
         return False
-    width = row.shape[-1]
-    return isinstance(width, int) and 1 < width <= widest
+    width, size = row.shape[-1], math.prod(row.shape)
+    if takes_wide_means and isinstance(size, int) and size > _LARGEST_WITH_MEANS:
+        return False
+    return isinstance(width, int) and 1 < width <= _WIDEST_ROW // rows_held
 
 
 def run(program: Program) -> list[Array]:
@@ -52,9 +58,14 @@ def _seeds(program: Program, stored: set[Value]) -> set[Value]:
             path.append(next(value for value in source.inputs if value in floats))
         if not path or path[-1] in seeds:
             continue
+        fork = next((x for x in path if len(program.users[x]) > 1), path[0])
+        before = filter(program.is_step, program.listing.needed_for([fork], stored))
         if slow := [value for value in path if value.source and is_slow(value.source)]:
             # The compiler will not repeat a slow step, so the seed goes where the paths part.
-            seeds.setdefault(slow[0], next((x for x in path if len(program.users[x]) > 1), path[0]))
+            seeds.setdefault(slow[0], fork)
+        elif any(map(is_slow, before)):
+            # It repeats a gate once, but not twice. So the seed goes on the way to the last sum.
+            seeds[fork] = path[max(path.index(fork) - 1, 0)]
         else:
             seeds.setdefault(path[-1], [x for x in path if x.dtype == path[0].dtype][-1])
     return set(seeds.values())

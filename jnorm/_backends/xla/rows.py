@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 
 from jnorm._backends.xla import long_sums
 from jnorm._rows.reductions import PEAK_AND_REST, PEAK_AND_ROUGH_REST, Reduction, State, shift_for
-from jnorm._rows.row import ArrayRow, AxisFolds, at_least
+from jnorm._rows.row import ArrayRow, AxisFolds, at_least, opaque
 
 STORED = "jnorm_stored"  # The `checkpoint_name` of an array that later passes read back.
 _LARGE = 1 << 20
@@ -49,18 +49,17 @@ class XlaRow(ArrayRow):
         if reduction not in (PEAK_AND_REST, PEAK_AND_ROUGH_REST):
             return super().reduce(reduction, *values)
         peak = self.max(values[0])
-        exps = jnp.exp(self.gap(values[0], shift_for(peak)))
-        total = self.sum(exps)
+        gap = self.gap(values[0], shift_for(peak))
         if reduction is PEAK_AND_ROUGH_REST:
-            return peak, abs(total - 1)
+            return peak, abs(self.sum(jnp.exp(gap)) - 1)
+        return peak, self._rest(gap)
 
-        def without_cancelling() -> State:
-            below_the_peak = self.sum(exps - jnp.floor(exps))
-            ties = jnp.round(total - below_the_peak)
-            # If XLA has made the row again and rounded its peak down, there is no tie.
-            return (at_least(below_the_peak + (ties - 1), 0),)
-
-        return peak, *self.shortcut(total >= 2, (total - 1,), without_cancelling)
+    def _rest(self, gap: Array) -> Array:
+        """Only one sum takes the exps, or the GPU compiler may store them."""
+        is_top = gap >= 0
+        ties = self.sum(is_top.astype(gap.dtype))
+        # If XLA has made the row again and rounded its peak down, there is no tie.
+        return at_least(self.sum(jnp.where(is_top, 0, jnp.exp(gap))) + (ties - 1), 0)
 
     def pick(self, value: Array, position: Array) -> Array:
         # A gather along an axis that is split between devices would move the array.
@@ -77,6 +76,17 @@ class XlaRow(ArrayRow):
 
 @dataclasses.dataclass(frozen=True)
 class CpuRow(XlaRow):
+    def _rest(self, gap: Array) -> Array:
+        """The compiler would store the result of a `where`, so this parts the ties by rounding."""
+        exps = jnp.exp(gap)
+        total = self.sum(exps)
+
+        def without_cancelling() -> State:
+            below_the_peak = self.sum(exps - jnp.floor(exps))
+            return (at_least(below_the_peak + (jnp.round(total - below_the_peak) - 1), 0),)
+
+        return self.shortcut(total >= 2, (total - 1,), without_cancelling)[0]
+
     def stored(self, value: Array, dtype: DTypeLike) -> Array:
         # The compiler would drop a bare pair of casts, and compute the value again.
         return super().stored(
@@ -147,7 +157,14 @@ class OneReadRow(XlaRow):
 
 
 @dataclasses.dataclass(frozen=True)
-class ColumnRow(OneReadRow):
+class GpuRow(OneReadRow):
+    def deviation(self, value: Array, centre: Array) -> Array:
+        # With a floor for each row, the compiler would store the result where there are many rows.
+        return jnp.maximum(opaque(jnp.array(-np.inf, value.dtype)), value) - centre
+
+
+@dataclasses.dataclass(frozen=True)
+class ColumnRow(GpuRow):
     """A row that runs down the columns, where XLA's GPU compiler makes two sums in a kernel."""
 
     def sums_at_two_scales(self, value: Array, factor: float) -> tuple[State, State]:
@@ -186,5 +203,5 @@ def row_for(platform: str | None, row: ArrayRow, devices: int) -> XlaRow:
         can_branch = is_worth_it and not row.named.names
         return CpuRow(shape, axes, row.named, can_branch, devices=devices)
     # A branch would stall an accelerator's queue.
-    kind = ColumnRow if platform == "cuda" and _runs_down_columns(row) else OneReadRow
+    kind = OneReadRow if platform != "cuda" else ColumnRow if _runs_down_columns(row) else GpuRow
     return kind(shape, axes, row.named, devices=devices)
