@@ -142,8 +142,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     parser.add_argument("ops", nargs="*", help="only these ops or recipes")
     parser.add_argument("--card", choices=CARDS, default="H100")
+    parser.add_argument(
+        "--seeds", type=int, nargs="+", help="draw shapes that nothing was tuned to"
+    )
     args = parser.parse_args(argv)
-    cases = [case for case in suites.GPU_COMPILER if case.op in args.ops or not args.ops]
+    cases = suites.random_gpu_compiler(args.seeds) if args.seeds else suites.GPU_COMPILER
+    cases = [case for case in cases if case.op in args.ops or not args.ops]
     if not cases:
         parser.error(f"no case has the op {args.ops[0]}")
     device, ratios = described_device(args.card), []
@@ -156,7 +160,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         cells = [f"{figure:.1f}" for pair in pairs for figure in pair]
         print(f"| {' | '.join([case.name, *cells])} |", flush=True)
     print(f"\njnorm moves {statistics.geometric_mean(ratios):.2f}x its peers' bytes on average.")
-    if not args.ops:
+    print(f"{sum(ratio > 1.05 for ratio in ratios)} of {len(ratios)} ratios are over 1.05.")
+    if not args.ops and not args.seeds:
         print("\n| Over Flax | Bytes, inference | Memory | Bytes, training | Memory |")
         print("| --- | ---: | ---: | ---: | ---: |")
         for block in suites.GPU_COMPILER_BLOCKS:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -175,11 +176,23 @@ GPU_COMPILER = [
     _wide("batch_norm", (128, 256, 56, 56), options=_CHANNELS_FIRST),
     _wide("group_norm", (128, 256, 56, 56), options=_CHANNELS_FIRST),
     _wide("group_norm", _IMAGES, options=_SILU),
+    # With few images or few rows, a sum down the columns has too few of them to fill a card.
+    _wide("group_norm", (4, 256, 256, 128), options=_SILU),
+    _wide("group_norm", (16, 64, 64, 320)),
+    _wide("group_norm", (32, 320, 64, 64), options=_CHANNELS_FIRST | _SILU),
+    _wide("instance_norm", (16, 128, 128, 64)),
+    _wide("batch_norm", (99, 37, 51, 96)),
+    _wide("layer_norm", (4096, 4096)),
+    # With many rows or a padded width, the compiler is quicker to store a step.
+    _wide("log_softmax", (65536, 576)),
+    _wide("deep_norm", (262144, 1024)),
+    Case("layer_norm", (262144, 1152), F32),
     *(Case(op, _ROWS, F32) for op in ("layer_norm", "deep_norm", "softmax")),
     Case("group_norm", _IMAGES, F32, _SILU),
     Case("normalize", (256, 224, 224, 3), "uint8"),
     *(Case(op, _ROWS, BF16) for op in ("gated_norm", "mamba_norm", "sandwich_norm", "int8_norm")),
     *(Case(op, _ROWS, BF16) for op in ("dropout_norm", "additive_l2_norm", "poly_norm")),
+    Case("mamba_norm", (8192, 8192), BF16),
     Case("adaptive_norm", (32, 1024, 1152), BF16),
     Case("attention_weights", (8, 16, 1024, 1024), BF16),
     Case("focal_loss", _LOGITS, BF16),
@@ -265,3 +278,9 @@ def random_ops(rng: np.random.Generator, gpu: bool) -> list[Case]:
 
     large = (2**26, 2**28) if gpu else (2**22, 2**24)
     return [draw(op, between(*sizes)) for op in OPS for sizes in ((2**12, 2**20), large)]
+
+
+def random_gpu_compiler(seeds: Sequence[int]) -> list[Case]:
+    """The large ones of `random_ops`, without the loop that the count of bytes cannot see into."""
+    drawn = [case for seed in seeds for case in random_ops(np.random.default_rng(seed), True)[1::2]]
+    return [case for case in drawn if case.op != "linear_cross_entropy"]

@@ -12,9 +12,6 @@ from benchmarks.case import BOTH, FORWARD
 
 # The cases that move more than 1.05 times their peer's bytes. docs/performance.md says why.
 BOUNDS = {
-    ("group_norm 128x256x56x56 bfloat16 channel_axis=1", FORWARD): 1.06,
-    ("layer_norm 4096x32768 bfloat16", FORWARD): 1.06,
-    ("group_norm 128x56x56x256 bfloat16 activation=silu", BOTH): 1.3,
     ("softmax 8192x16384 bfloat16", BOTH): 1.51,
     ("int8_norm 32768x4096 bfloat16", BOTH): 1.4,
     ("mamba_norm 32768x4096 float32", BOTH): 1.16,
@@ -54,6 +51,11 @@ def test_a_long_pair_of_column_sums_is_added_in_a_tree(device):
 @pytest.mark.parametrize("phase", [FORWARD, BOTH])
 @pytest.mark.parametrize("block", suites.GPU_COMPILER_BLOCKS[::2], ids=lambda block: block.model)
 def test_a_block_moves_no_more_bytes_than_flax(block, phase, device):
-    traffic, _ = gpu_compiler.block_ratios(block, phase, device)
+    traffic, memory = gpu_compiler.block_ratios(block, phase, device)
     # At inference, a ResNet block is level with Flax's but for a few small arrays.
     assert traffic <= (1.0005 if (block.model, phase) == ("resnet_block", FORWARD) else 1)
+    # A Transformer's bfloat16 softmax saves its input too, which docs/performance.md explains.
+    assert (
+        memory
+        <= {"resnet_block": 1.001, "transformer": 1.45 if phase == BOTH else 1.05}[block.model]
+    )

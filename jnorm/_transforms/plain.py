@@ -8,7 +8,7 @@ from jax import Array
 
 from jnorm._backends.xla import accelerator_passes, cpu_passes, one_fusion
 from jnorm._backends.xla.program import Program
-from jnorm._backends.xla.rows import XlaRow, row_for
+from jnorm._backends.xla.rows import OneFusionRow, XlaRow, row_for
 from jnorm._backends.xla.shared_sums import with_shared_sums
 from jnorm._rows.op import Values, is_float
 from jnorm._transforms import phases, sharding
@@ -40,7 +40,7 @@ def with_xla(
         return sharding.partitioned_by_xla(arranged, call.on_row(row), results, operands)
 
     def in_one_fusion() -> list[Array]:
-        return run(one_fusion.run, XlaRow(call.row.shape, call.row.axes, devices=devices))
+        return run(one_fusion.run, OneFusionRow(call.row.shape, call.row.axes, devices=devices))
 
     def in_passes() -> list[Array]:
         arrange = functools.partial(accelerator_passes.run, is_gpu=platform == "cuda")

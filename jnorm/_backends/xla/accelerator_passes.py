@@ -14,6 +14,7 @@ from jnorm._backends.xla.rows import ColumnRow
 from jnorm._rows.equations import Equation, Value
 
 _COLUMN_SUMS_IN_A_KERNEL = 2  # XLA's GPU compiler has shared memory for no more.
+_MOST_SUMS_THAT_REPEAT_A_STEP = 5  # With more, it stores even a cheap one where rows are many.
 
 Group = list[Value]  # What one pass makes.
 
@@ -48,15 +49,15 @@ def run(program: Program, is_gpu: bool) -> list[Array]:
 
 
 def _with_sums_in_pieces(program: Program) -> Program:
+    row = program.row
     blocks = long_sums.BACKWARD_BLOCKS if program.saved else long_sums.FORWARD_BLOCKS
 
     def reduce_sum(terms: Array, axes: Sequence[int], **_: object) -> list[Array]:
-        is_of_parameter = terms.shape == program.row.shape and set(axes).isdisjoint(
-            program.row.axes
-        )
-        if is_of_parameter and long_sums.is_cut_by_xla(terms.shape, axes):
+        is_of_parameter = terms.shape == row.shape and set(axes).isdisjoint(row.axes)
+        length = math.prod(terms.shape[axis] for axis in axes)
+        if is_of_parameter and long_sums.is_cut_by_xla(length, row.devices):
             return [terms.sum(axes)]  # Cut its way, the sum shares a kernel with more of the steps.
-        return [long_sums.sum_in_pieces(terms, axes, program.row.devices, blocks)]
+        return [long_sums.sum_in_pieces(terms, axes, row.devices, blocks)]
 
     listing = dataclasses.replace(program.listing, rules={"reduce_sum": reduce_sum})
     return dataclasses.replace(program, listing=listing)
@@ -120,6 +121,8 @@ def _would_store_a_step(wanted: Sequence[Value], passes: Passes) -> bool:
     writes = any(map(is_stored, passes.equations_for(wanted)))
     if writes or any(map(passes.program.is_whole, wanted)):
         return False
+    if len(wanted) > _MOST_SUMS_THAT_REPEAT_A_STEP:
+        return True
 
     def costs_more_than_its_result(step: Equation) -> bool:
         bytes_read = sum(x.dtype.itemsize for x in passes.arrays_read(step.outputs))

@@ -5,6 +5,7 @@ XLA's GPU compiler stores the terms before it sums them. Where a sum is too long
 compiler cuts it into far more pieces than it needs.
 """
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
@@ -15,7 +16,8 @@ from jnorm._rows.row import Shape
 WARP = 32  # The compiler leaves a shorter sum to single threads, which share nothing.
 # More blocks write more partial sums. A backward's longer formulas need them to stay in one kernel.
 FORWARD_BLOCKS, BACKWARD_BLOCKS = 512, 4096
-_SHORTEST_PIECE, _LONGEST_COLUMN, _LONGEST_ROW = 48, 2048, 16384
+_SHORTEST_PIECE, _LONGEST_COLUMN_PIECE, _LONGEST_ROW_PIECE = 48, 2048, 16384
+_LONGEST_COLUMN_IN_A_BLOCK = 4096
 
 
 def summed_first(shape: Shape, axes: Sequence[int]) -> list[int]:
@@ -24,55 +26,71 @@ def summed_first(shape: Shape, axes: Sequence[int]) -> list[int]:
     down, along = [i for i in axes if i < kept], [i for i in axes if i > kept]
     lengths = [math.prod(shape[axis] for axis in side) for side in (down, along)]
     is_known = all(isinstance(length, int) for length in lengths)
-    return down if not along or (is_known and lengths[0] >= lengths[1]) else along
+    return down if not along or (down and is_known and lengths[0] >= lengths[1]) else along
 
 
-def is_cut_by_xla(shape: Shape, axes: Sequence[int]) -> bool:
-    """Whether a sum down the columns is too long for one block."""
-    length = math.prod(shape[axis] for axis in axes)
-    return not isinstance(length, int) or length > 2 * _LONGEST_COLUMN
+def is_cut_by_xla(length: int, shards: int) -> bool:
+    return not isinstance(length, int) or length > _LONGEST_COLUMN_IN_A_BLOCK * shards
 
 
 def sum_in_pieces(terms: Array, axes: Sequence[int], devices: int, blocks: int) -> Array:
-    if first := summed_first(terms.shape, axes):
-        pieces, within = in_pieces(terms, first, devices, blocks)
-        if devices % pieces.shape[first[0]]:
-            partial = pieces.sum(within, keepdims=True).squeeze(within[0])
-            terms = lax.optimization_barrier(partial)  # Or XLA would make one sum of the two.
+    pieces = Pieces(terms.shape, summed_first(terms.shape, axes), devices)
+    if pieces.axes and (count := pieces.count_for(blocks)) > 1:
+        partial = pieces.cut(terms, count).sum(pieces.within, keepdims=True)
+        # Without the barrier, XLA would make one sum of the two.
+        terms = lax.optimization_barrier(partial.squeeze(pieces.within[0]))
     return terms.sum(axes)
 
 
-def in_pieces(
-    terms: Array, axes: Sequence[int], devices: int, blocks: int = FORWARD_BLOCKS
-) -> tuple[Array, list[int]]:
-    """`terms` with a new axis for the pieces before `axes`, and the axes within a piece.
+@dataclasses.dataclass(frozen=True)
+class Pieces:
+    """The ways to cut a sum over `axes`. No piece lies across the shards of the first of them."""
 
-    No piece lies across the shards of the first of `axes`.
-    """
-    shape, first = terms.shape, axes[0]
-    # Merging axes would move an array that is sharded along a later one.
-    can_merge = devices == 1 and axes[-1] - first + 1 == len(axes)
-    stop = axes[-1] + 1 if can_merge else first + 1
-    size = math.prod(shape[first:stop])
-    count = _count_pieces(shape, axes, size, devices, blocks)
-    piece = size // count, *(1,) * (stop - first - 1)
-    return terms.reshape(*shape[:first], count, *piece, *shape[stop:]), [i + 1 for i in axes]
+    shape: Shape
+    axes: Sequence[int]
+    devices: int
 
+    @property
+    def within(self) -> list[int]:
+        """The axes of one piece, in the result of `cut`."""
+        return [axis + 1 for axis in self.axes]
 
-def _count_pieces(shape: Shape, axes: Sequence[int], size: int, devices: int, blocks: int) -> int:
-    """The least divisor of `size` that gives each device so many `blocks`, none too long."""
-    shards = math.gcd(size, devices) if isinstance(size, int) and size else 1
-    if not all(isinstance(n, int) and n for n in shape):
-        return shards
-    length = math.prod(shape[axis] for axis in axes)
-    is_column = math.prod(shape[axes[-1] + 1 :]) > 1
-    longest = _LONGEST_COLUMN if is_column else _LONGEST_ROW
-    sums = math.prod(shape) // length
-    wanted = max(length / longest, blocks * devices * WARP / sums if is_column else 1)
-    counts = [n for n in _divisors(size) if n % shards == 0 and n * _SHORTEST_PIECE <= length]
-    count = min((n for n in counts if n >= wanted), default=max(counts, default=shards))
-    # The compiler can pad a sum that is too long, and so cut it where no divisor does.
-    return count if length <= count * longest else shards
+    @property
+    def shards(self) -> int:
+        return math.gcd(self._size, self.devices) if isinstance(self._size, int) else 1
+
+    def count_for(self, blocks: int) -> int:
+        """The fewest pieces that give each device so many blocks, none too long."""
+        if not all(isinstance(n, int) and n for n in self.shape):
+            return 1
+        length = math.prod(self.shape[axis] for axis in self.axes)
+        wanted = length / _LONGEST_ROW_PIECE
+        if math.prod(self.shape[self.axes[-1] + 1 :]) > 1:
+            blocks_as_it_is = math.prod(self.shape) / length / WARP / self.devices
+            wanted = max(length / _LONGEST_COLUMN_PIECE, blocks / blocks_as_it_is)
+        if wanted <= 1:
+            return 1
+        most = length // _SHORTEST_PIECE
+        counts = [n for n in _divisors(self._size) if n % self.shards == 0 and n <= most]
+        # The compiler pads what it cuts, so it needs no divisor.
+        otherwise = 1 if is_cut_by_xla(length, self.shards) else max(counts, default=1)
+        return min((n for n in counts if n >= wanted), default=otherwise)
+
+    def cut(self, terms: Array, count: int) -> Array:
+        """`terms`, with a new axis for the pieces before `axes`."""
+        start, stop = self._cut_axes.start, self._cut_axes.stop
+        piece = self._size // count, *(1,) * (stop - start - 1)
+        return terms.reshape(*self.shape[:start], count, *piece, *self.shape[stop:])
+
+    @property
+    def _cut_axes(self) -> range:
+        span = range(self.axes[0], self.axes[-1] + 1)
+        # Merging axes would move an array that is sharded along a later one.
+        return span if self.devices == 1 and len(span) == len(self.axes) else span[:1]
+
+    @property
+    def _size(self) -> int:
+        return math.prod(self.shape[axis] for axis in self._cut_axes)
 
 
 def _divisors(size: int) -> list[int]:

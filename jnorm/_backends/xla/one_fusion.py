@@ -15,18 +15,19 @@ from jnorm._rows.op import is_float
 from jnorm._rows.row import ArrayRow
 
 _WIDEST_ROW = 16384  # A wider row does not fit in the registers of a block.
-# Past this size, the compiler gives each sum for a float32 mean and variance a kernel of its own.
-_LARGEST_WITH_MEANS = 1 << 27
+# From this many rows of this width, each sum for a float32 variance gets a kernel of its own.
+_MANY_ROWS, _WIDE_ROW = 1 << 16, 1025
 _MOST_USES = 3  # With more, the compiler stores a sum of two arrays and makes no one fusion.
 
 
-def fits(row: ArrayRow, rows_held: int, takes_wide_means: bool) -> bool:
+def fits(row: ArrayRow, rows_held: int, takes_float32_means: bool) -> bool:
     if row.axes != (len(row.shape) - 1,) or row.named.names:
         return False
-    width, size = row.shape[-1], math.prod(row.shape)
-    if takes_wide_means and isinstance(size, int) and size > _LARGEST_WITH_MEANS:
+    rows, width = math.prod(row.shape[:-1]), row.shape[-1]
+    if not isinstance(width, int) or not 1 < width <= _WIDEST_ROW // rows_held:
         return False
-    return isinstance(width, int) and 1 < width <= _WIDEST_ROW // rows_held
+    has_many_rows = isinstance(rows, int) and rows >= _MANY_ROWS
+    return not (takes_float32_means and has_many_rows and width >= _WIDE_ROW)
 
 
 def run(program: Program) -> list[Array]:

@@ -48,18 +48,21 @@ class XlaRow(ArrayRow):
     def reduce(self, reduction: Reduction, *values: Array) -> State:
         if reduction not in (PEAK_AND_REST, PEAK_AND_ROUGH_REST):
             return super().reduce(reduction, *values)
-        peak = self.max(values[0])
-        gap = self.gap(values[0], shift_for(peak))
+        (x,) = values
+        peak = self.max(x)
         if reduction is PEAK_AND_ROUGH_REST:
-            return peak, abs(self.sum(jnp.exp(gap)) - 1)
-        return peak, self._rest(gap)
+            return peak, abs(self.sum(jnp.exp(self.gap(x, shift_for(peak)))) - 1)
+        return peak, self._rest(x, shift_for(peak))
 
-    def _rest(self, gap: Array) -> Array:
-        """Only one sum takes the exps, or the GPU compiler may store them."""
-        is_top = gap >= 0
-        ties = self.sum(is_top.astype(gap.dtype))
-        # If XLA has made the row again and rounded its peak down, there is no tie.
-        return at_least(self.sum(jnp.where(is_top, 0, jnp.exp(gap))) + (ties - 1), 0)
+    def _rest(self, x: Array, peak: Array) -> Array:
+        exps = jnp.exp(self.gap(x, peak))
+        total = self.sum(exps)
+
+        def without_cancelling() -> State:
+            below_the_peak = self.sum(exps - jnp.floor(exps))
+            return (_with_ties(below_the_peak, jnp.round(total - below_the_peak)),)
+
+        return self.shortcut(total >= 2, (total - 1,), without_cancelling)[0]
 
     def pick(self, value: Array, position: Array) -> Array:
         # A gather along an axis that is split between devices would move the array.
@@ -74,19 +77,21 @@ class XlaRow(ArrayRow):
         return checkpoint_name(value.astype(dtype), STORED).astype(value.dtype)
 
 
+def _with_ties(below_the_peak: Array, ties: Array) -> Array:
+    # If XLA has made the row again and rounded its peak down, there is no tie.
+    return at_least(below_the_peak + (ties - 1), 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class OneFusionRow(XlaRow):
+    def _rest(self, x: Array, peak: Array) -> Array:
+        # The sums share no step, not even the comparison, or the compiler may store it.
+        below_the_peak = self.sum(jnp.where(peak <= x, 0, jnp.exp(self.gap(x, peak))))
+        return _with_ties(below_the_peak, self.sum((x >= peak).astype(x.dtype)))
+
+
 @dataclasses.dataclass(frozen=True)
 class CpuRow(XlaRow):
-    def _rest(self, gap: Array) -> Array:
-        """The compiler would store the result of a `where`, so this parts the ties by rounding."""
-        exps = jnp.exp(gap)
-        total = self.sum(exps)
-
-        def without_cancelling() -> State:
-            below_the_peak = self.sum(exps - jnp.floor(exps))
-            return (at_least(below_the_peak + (jnp.round(total - below_the_peak) - 1), 0),)
-
-        return self.shortcut(total >= 2, (total - 1,), without_cancelling)[0]
-
     def stored(self, value: Array, dtype: DTypeLike) -> Array:
         # The compiler would drop a bare pair of casts, and compute the value again.
         return super().stored(
@@ -117,10 +122,15 @@ class OneReadRow(XlaRow):
     def rough_mean(self, value: Array) -> Array | None:
         value = jnp.broadcast_to(value, self.shape)
         # Cutting an earlier axis leaves longer runs of neighbours to read.
-        for axis in self.axes:
+        for axis in sorted(self.axes, key=self._gives_well_over_an_eighth):
             if (pieces := self._eighth_of_each_shard(value, axis)) is not None:
                 return self._mean_of_pieces(pieces, axis)
         return None
+
+    def _gives_well_over_an_eighth(self, axis: int) -> bool:
+        """Across devices it does not count, as a later axis would move the first one's shards."""
+        length = self.shape[axis]
+        return self.devices == 1 and isinstance(length, int) and -length % 8 > length / 8
 
     def _eighth_of_each_shard(self, value: Array, axis: int) -> Array | None:
         """`axis` becomes two: the shards, and the first eighth of each."""
@@ -169,13 +179,13 @@ class ColumnRow(GpuRow):
 
     def sums_at_two_scales(self, value: Array, factor: float) -> tuple[State, State]:
         down = long_sums.summed_first(self.shape, self.axes)
-        # Devices cannot add up a pair of sums between them, so each piece first makes its own.
-        pieces, within = long_sums.in_pieces(
-            jnp.broadcast_to(value, self.shape), down, self.devices
-        )
+        pieces = long_sums.Pieces(self.shape, down, self.devices)
+        # Devices cannot add up a pair of sums between them, so each shard first makes its own.
+        count = max(pieces.count_for(long_sums.FORWARD_BLOCKS), pieces.shards)
+        terms, within = pieces.cut(jnp.broadcast_to(value, self.shape), count), pieces.within
         # With the scales side by side as two columns, each sum serves both.
-        factors = jnp.array([1, factor], value.dtype, ndmin=pieces.ndim + 1)
-        pairs = pieces[..., None] * lax.optimization_barrier(factors)
+        factors = jnp.array([1, factor], value.dtype, ndmin=terms.ndim + 1)
+        pairs = terms[..., None] * lax.optimization_barrier(factors)
         columns = sum_together(pairs, pairs * pairs, within)
         rest = AxisFolds(self.axes, self.named)
         total, square = (rest.sum(jnp.expand_dims(x, within).squeeze(within[0])) for x in columns)
