@@ -9,7 +9,7 @@ from gpu_support import gpu_backend
 from jnorm._backends import plan
 from jnorm._backends.cpu import CpuBackend
 from jnorm._backends.layout import Target
-from jnorm._rows import graph
+from jnorm._rows import graph, tracing
 from jnorm._rows.row import ArrayRow
 
 CPU = CpuBackend()
@@ -37,7 +37,7 @@ def with_kernels(backend, fn, *arrays, axis=1):
     """`fn(row, *arrays)`, a dictionary. Entries named "row ..." have one value a row."""
     row = _row_of(arrays, axis)
     dtypes = tuple(x.dtype for x in arrays)
-    nodes = graph.trace_tree(lambda *args: fn(graph.TracedRow(), *args), dtypes)
+    nodes = tracing.trace_tree(lambda *args: fn(tracing.TracedRow(), *args), dtypes)
     targets = [
         Target((value,), row.reduced_shape if name.startswith("row ") else row.shape)
         for name, value in nodes.items()

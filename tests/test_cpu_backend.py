@@ -16,7 +16,7 @@ from op_table import OPS, value_and_gradients
 import jnorm
 from jnorm._backends.cpu import codegen, ffi_abi, launch, machine, runtime
 from jnorm._backends.schedule import Input, Kernel, Kind, Output
-from jnorm._rows import graph
+from jnorm._rows import graph, tracing
 
 
 @pytest.fixture(autouse=True)
@@ -96,7 +96,7 @@ def hide_features(monkeypatch, triple, cpu, reported):
 def test_hidden_features_stay_unused(monkeypatch, triple, cpu, reported, used, hidden):
     x, n = graph.input_node(0, np.float32), graph.input_node(1, np.int32)
     # NEON cannot divide integers, so LLVM does that with SVE wherever it may.
-    nodes = graph.inline(lambda x, n: (jnp.exp(x), jax.lax.div(n + 9, n)), [x, n])
+    nodes = tracing.inline(lambda x, n: (jnp.exp(x), jax.lax.div(n + 9, n)), [x, n])
     inputs = tuple(Input(value.dtype, True, True) for value in (x, n))
     kernel = Kernel(199, inputs, tuple(Output(Kind.ELEMENT, (value,)) for value in nodes))
 

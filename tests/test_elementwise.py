@@ -14,7 +14,7 @@ import scipy.special
 from jax import lax
 from row_functions import CPU, approximates, on_cpu, on_gpu, with_kernels, with_xla
 
-from jnorm._rows import graph
+from jnorm._rows import graph, tracing
 from jnorm._rows.elementwise import PRIMITIVES
 
 SLOW = [pytest.mark.slow]
@@ -178,7 +178,7 @@ def test_small_constant_exponents_take_no_logarithm():
     def slopes(x):
         return [jax.jvp(lambda x, y=y: x**y, (x,), (x,)) for y in (2.0, 3.0, 0.5, -1.5)]
 
-    nodes = graph.walk(jax.tree.leaves(graph.trace_tree(slopes, (np.dtype(np.float32),))))
+    nodes = graph.walk(jax.tree.leaves(tracing.trace_tree(slopes, (np.dtype(np.float32),))))
     assert {value.op for value in nodes} >= {"mul", "sqrt"}
     assert not any(map(graph.is_slow, nodes))
 
@@ -315,7 +315,7 @@ def test_jax_functions_and_their_derivatives_need_no_other_primitive():
     functions += [lambda x, name=name: getattr(jnp, name)(x, -x) for name in NUMPY_BINARY.split()]
     functions += [partial(jax.nn.gelu, approximate=False)]
     for function in functions:
-        traced = graph.trace_tree(
+        traced = tracing.trace_tree(
             lambda x, function=function: jax.jvp(function, (x,), (x,)), (np.dtype(np.float32),)
         )
         graph.require_known(graph.walk(jax.tree.leaves(traced)))

@@ -13,7 +13,7 @@ from row_functions import CPU, on_cpu, on_gpu, with_kernels, with_xla
 from jnorm._backends.cpu import codegen, machine
 from jnorm._backends.gpu.tiling import Style
 from jnorm._backends.schedule import Input, Kernel, Kind, Output
-from jnorm._rows import graph
+from jnorm._rows import graph, tracing
 
 F32 = np.dtype(np.float32)
 
@@ -79,7 +79,7 @@ def kernel_with_exps(count, width):
     for i in range(count):
         term = graph.node("exp", [graph.node("add", [x, graph.constant(i, F32)], F32)], F32)
         total = graph.node("add", [total, term], F32)
-    (y,) = graph.inline(lambda x: x / graph.TracedRow().sum(x), [total])
+    (y,) = tracing.inline(lambda x: x / tracing.TracedRow().sum(x), [total])
     return Kernel(width, (Input(F32, True, True),), (Output(Kind.ELEMENT, (y,)),))
 
 

@@ -10,9 +10,10 @@ import numpy as np
 from jax import Array
 
 from jnorm._backends.schedule import Grid, Input, Kernel, Kind, Launch, Output
-from jnorm._rows.graph import Node, inline, input_node, reduced, substitute, walk
+from jnorm._rows.graph import Node, input_node, reduced, substitute, walk
 from jnorm._rows.reductions import Reduction, State
 from jnorm._rows.row import AxisFolds, Shape, summed_axes
+from jnorm._rows.tracing import inline
 
 
 @dataclasses.dataclass(frozen=True)

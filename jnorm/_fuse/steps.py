@@ -20,7 +20,7 @@ from jnorm._rows.graph import Node
 from jnorm._rows.op import Gradient, Product, RowOp, Values, is_float, multiplied_out
 from jnorm._rows.reductions import MAX, SUM, Reduction
 from jnorm._rows.row import Row
-from jnorm._transforms.phases import vary, varying_axes
+from jnorm._rows.varying import vary, varying_axes
 
 _ROUNDINGS = {"abs": 0, "neg": 0, "mul": 1, "square": 1, "div": 3}
 _MOST_ROUNDINGS = 8  # Elements this close to an extreme share its gradient, as ties do.

@@ -16,7 +16,8 @@ from jnorm._losses.loop import Loop, Operands
 from jnorm._losses.one_chunk import OneChunk, without_removed_classes
 from jnorm._rows.op import Values
 from jnorm._rows.row import Shape
-from jnorm._transforms import phases, sharding
+from jnorm._rows.varying import vary, varying_axes
+from jnorm._transforms import sharding
 from jnorm._transforms.call import Slot
 
 _State = tuple[Values, Values]  # The outputs and the gradients so far.
@@ -46,7 +47,7 @@ def run(loop: Loop, target: Target, operands: Operands) -> list[Array]:
         # JAX sums a gradient over devices where its array starts to vary between them. That
         # point now precedes the loop, so that no chunk does such a sum for a large array.
         return {
-            name: phases.vary(x, everywhere if loop.projection_of(name) else by_token)
+            name: vary(x, everywhere if loop.projection_of(name) else by_token)
             for name, x in values.items()
         }
 
@@ -67,7 +68,7 @@ def run(loop: Loop, target: Target, operands: Operands) -> list[Array]:
 
 
 def _zeros(shape: Shape, dtype: np.dtype, like: Array) -> Array:
-    return phases.vary(jnp.zeros(shape, dtype), phases.varying_axes([like]))
+    return vary(jnp.zeros(shape, dtype), varying_axes([like]))
 
 
 def _choose_chunking(loop: Loop, target: Target, operands: Operands, shape: Shape) -> Chunking:
@@ -206,7 +207,7 @@ class _Chunks:
         mesh = jax.sharding.get_abstract_mesh()
         if self.loop.head.named.names or sharding.is_split(mesh, mesh.auto_axes):
             # A chunk has collectives, so every device must take the same number of turns.
-            axes = phases.varying_axes([most]) or mesh.manual_axes
+            axes = varying_axes([most]) or mesh.manual_axes
             axes = tuple(name for name in mesh.manual_axes if name in axes and mesh.shape[name] > 1)
             most = lax.pmax(most, axes) if axes else most
         return most

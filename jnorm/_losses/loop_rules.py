@@ -25,6 +25,7 @@ from jnorm._losses.loop import Loop, Operands, by_name
 from jnorm._losses.one_chunk import OneChunk, without_removed_classes
 from jnorm._rows.op import Values, is_float
 from jnorm._rows.row import summed_axes
+from jnorm._rows.varying import vary, varying_axes
 from jnorm._transforms import phases, sharding
 from jnorm._transforms.call import Slot
 from jnorm._transforms.primitives import devices_at, drop_unused_results, with_64_bits_if_used
@@ -135,7 +136,7 @@ def _first_derivative(loop: Loop, arrays: Values, tangents: Values) -> tuple[Val
     narrow = {name: x for name, x in tangents.items() if _is_never_summed(loop, name, arrays)}
     # In this order, the transpose adds a gradient up over devices before it rounds it.
     tangents = {
-        name: phases.vary(_placed(loop, name, x.astype(loop.head.dtype)), by_token)
+        name: vary(_placed(loop, name, x.astype(loop.head.dtype)), by_token)
         for name, x in tangents.items()
     }
     slopes = {}
@@ -180,7 +181,7 @@ def _can_make_gradients_early(loop: Loop, loss: Slot, arrays: Values, tangents: 
     """
     # Only with shard_map's varying axes is each device's gradient that of one shared loss.
     by_token = loop.varying_by_token({name: jax.typeof(x) for name, x in arrays.items()})
-    by_class = phases.varying_axes(list(arrays.values())) - by_token
+    by_class = varying_axes(list(arrays.values())) - by_token
     if not (loop.head.trains_on_loss_alone and set(loop.head.named.names) <= by_class):
         return False
     own_axes = [axis for axis in range(loop.rank) if loss.shape[axis] != 1]
@@ -191,7 +192,7 @@ def _dot(gradient: Array, tangent: Array, loss: Array) -> Array:
     """The sum of their products, for each entry of `loss`."""
     product = (gradient * tangent).sum(range(loss.ndim - 1, gradient.ndim))[..., None]
     product = product.sum(summed_axes(product.shape, loss.shape), keepdims=True)
-    across = sorted(phases.varying_axes([product]) - phases.varying_axes([loss]), key=str)
+    across = sorted(varying_axes([product]) - varying_axes([loss]), key=str)
     return lax.psum(product, tuple(across)) if across else product
 
 

@@ -11,7 +11,8 @@ from jnorm._losses import chunks
 from jnorm._losses.chunks import Target
 from jnorm._losses.loop import Loop, Operands
 from jnorm._rows.row import NamedAxes
-from jnorm._transforms import phases, sharding
+from jnorm._rows.varying import varying_axes
+from jnorm._transforms import sharding
 from jnorm._transforms.call import Slot
 
 
@@ -80,11 +81,11 @@ def _run_and_sum(loop: Loop, own: Loop, target: Target, operands: Operands) -> l
     avals = {name: jax.typeof(x) for name, x in operands.arrays.items()}
     named = set(loop.head.named.names) - loop.varying_by_token(avals)
     for i, slot in enumerate(loop.gradients, len(loop.outputs)):
-        unsplit = named - phases.varying_axes([operands.arrays[slot.name]])
+        unsplit = named - varying_axes([operands.arrays[slot.name]])
         results[i] = _summed_over(results[i], unsplit)
     return results
 
 
 def _summed_over(x: Array, axes: set) -> Array:
-    across = sorted(axes & phases.varying_axes([x]), key=str)
+    across = sorted(axes & varying_axes([x]), key=str)
     return lax.psum(x, tuple(across)) if across else x

@@ -13,6 +13,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jnorm._rows.reductions import MAX, MIN, SUM, Reduction, State
+from jnorm._rows.varying import vary, varying_axes
 
 Shape = tuple[int, ...]
 
@@ -191,7 +192,8 @@ class ArrayRow(Row):
         if not self.can_branch:
             return careful()
 
-        quick = tuple(jnp.broadcast_to(value, self.reduced_shape) for value in quick)
+        varying = varying_axes([is_safe])
+        quick = tuple(vary(jnp.broadcast_to(x, self.reduced_shape), varying) for x in quick)
 
         def for_each_row() -> State:
             return tuple(jnp.where(is_safe, *pair) for pair in zip(quick, careful(), strict=True))

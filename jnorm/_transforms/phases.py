@@ -11,10 +11,11 @@ from jax import Array
 
 from jnorm._backends.layout import Target
 from jnorm._backends.plan import Job
-from jnorm._rows import graph
+from jnorm._rows import graph, tracing
 from jnorm._rows.op import RowOp, Values, is_float, mixed_dtypes_allowed, multiplied_out
 from jnorm._rows.reductions import SUM
 from jnorm._rows.row import ArrayRow, Row, summed_axes
+from jnorm._rows.varying import vary, varying_axes
 from jnorm._transforms.call import Call, Slot
 
 # The forward takes (inputs,), the backward (saved, cotangents) and the tangent (saved, tangents).
@@ -73,16 +74,6 @@ def slots_of(values: dict[str, Any]) -> tuple[Slot, ...]:
     return tuple(Slot(name, value.shape, value.dtype) for name, value in values.items())
 
 
-def varying_axes(arrays: Sequence[Array]) -> frozenset:
-    """The axes of `shard_map` along which any of `arrays` may differ between devices."""
-    return frozenset().union(*(jax.typeof(array).manual_axis_type.varying for array in arrays))
-
-
-def vary(array: Array, axes: Any) -> Array:
-    missing = set(axes) - varying_axes([array])
-    return jax.lax.pcast(array, tuple(sorted(missing, key=str)), to="varying") if missing else array
-
-
 def kernel_job(call: Call, results: Sequence[Slot], operands: Operands) -> Job:
     """The forward or the backward, as work for a kernel. Sums are left in the working dtype."""
     is_forward, nodes = len(operands) == 1, _graphs(call, operands)
@@ -98,7 +89,7 @@ def kernel_job(call: Call, results: Sequence[Slot], operands: Operands) -> Job:
 
 def _graphs(call: Call, operands: Operands) -> Any:
     leaves, tree = jax.tree.flatten(operands)
-    row = graph.TracedRow(call.row.can_branch)
+    row = tracing.TracedRow(call.row.can_branch)
     return _trace_op(call.op, call.working_dtype, row, tree, tuple(leaf.dtype for leaf in leaves))
 
 
@@ -106,7 +97,7 @@ def _graphs(call: Call, operands: Operands) -> Any:
 def _trace_op(
     op: RowOp, working_dtype: np.dtype, row: Row, tree: Any, dtypes: tuple[np.dtype, ...]
 ) -> Any:
-    return graph.trace_tree(
+    return tracing.trace_tree(
         lambda *leaves: _run_op(op, working_dtype, row, tree.unflatten(leaves)),
         dtypes,
     )

@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 from jnorm._arguments.checks import AxisName, Checks
 from jnorm._rows.op import RowOp, Values, mixed_dtypes_allowed
 from jnorm._rows.row import ArrayRow, NamedAxes
+from jnorm._rows.varying import vary, varying_axes
 from jnorm._transforms import phases, sharding
 from jnorm._transforms.call import Call, Implementation, Slot
 from jnorm._transforms.primitives import bind, differentiates_forward
@@ -69,12 +70,12 @@ def apply(
         )
         split = tuple(sharding.explicit_split([jax.typeof(x) for x in arrays.values()]))
         call = Call(check.function, op, row, dtype, tuple(arrays), types, implementation, split)
-        varying = phases.varying_axes(list(arrays.values())) | sharding.mesh_axes(named)
+        varying = varying_axes(list(arrays.values())) | sharding.mesh_axes(named)
 
         def on_every_device(x: Array) -> Array:
             # JAX transposes this into the sum over devices that a parameter's gradient needs.
-            is_parameter = x.shape != row.shape and phases.varying_axes([x]) != varying
-            return phases.vary(sharding.widen(x) if is_parameter else x, varying)
+            is_parameter = x.shape != row.shape and varying_axes([x]) != varying
+            return vary(sharding.widen(x) if is_parameter else x, varying)
 
         outputs = bind(phases.forward, call, call.slots, jax.tree.map(on_every_device, arrays))
         return (
@@ -114,14 +115,14 @@ def _backward_rule(call: Call, residuals: Any, cotangents: Values) -> Any:
             given[slot.name] = (
                 _on_each_part(cotangent, named) if slot.is_per_row and named.names else cotangent
             )
-    saved = {name: phases.vary(x, varying) for name, x in saved.items()}
+    saved = {name: vary(x, varying) for name, x in saved.items()}
     gradients = bind(phases.backward, call, tuple(wanted), saved, given) if given else {}
     return (no_gradients | gradients,)
 
 
 def _on_each_part(cotangent: Array, named: NamedAxes) -> Array:
     """Hands a row's cotangent to every device that holds part of the row, as JAX does for psum."""
-    local = phases.vary(jnp.zeros_like(cotangent), sharding.mesh_axes(named))
+    local = vary(jnp.zeros_like(cotangent), sharding.mesh_axes(named))
     return jax.linear_transpose(lambda x: named.join(lax.psum, x), local)(cotangent)[0]
 
 

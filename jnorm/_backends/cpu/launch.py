@@ -15,9 +15,10 @@ from jax import Array
 from jnorm._backends.cpu import codegen, ffi_abi, machine, runtime
 from jnorm._backends.cpu.row_loops import row_bytes
 from jnorm._backends.schedule import Grid, Input, Kernel, Kind, Output
-from jnorm._rows.graph import Unsupported, input_node, with_plain_reductions
+from jnorm._rows.graph import Unsupported, input_node
 from jnorm._rows.reductions import SUM
 from jnorm._rows.row import Shape
+from jnorm._rows.tracing import with_plain_reductions
 
 _PLACEHOLDER = "jnorm_kernel"
 _SMALLEST_BLOCK = 256 << 10  # Bytes. Less work does not pay for waking a thread.

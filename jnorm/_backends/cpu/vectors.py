@@ -20,9 +20,9 @@ from jnorm._rows.graph import (
     formula_of,
     input_node,
     is_slow,
-    trace,
     walk,
 )
+from jnorm._rows.tracing import trace
 
 CACHE_LINE = 64
 F32, F64 = np.dtype(np.float32), np.dtype(np.float64)

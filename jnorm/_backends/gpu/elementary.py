@@ -11,8 +11,9 @@ from jax import Array, lax
 
 from jnorm._rows.elementwise import Formula
 from jnorm._rows.formulas.instructions import instruction
-from jnorm._rows.graph import Node, TracedRow, formula_of
+from jnorm._rows.graph import Node, formula_of
 from jnorm._rows.reductions import Reduction, State
+from jnorm._rows.tracing import TracedRow
 
 # tanh(x) / x - 1 as a series in x**2, with the least relative error up to the limit.
 _TANH_SERIES, _TANH_SERIES_LIMIT = (-0.33332598, 0.13313116, -0.052211799, 0.015612621), 0.6

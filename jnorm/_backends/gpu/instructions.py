@@ -16,8 +16,9 @@ from jnorm._backends.gpu import elementary
 from jnorm._backends.gpu.tiling import THREADS, WARP, Style, Tiling, column_sums
 from jnorm._backends.gpu.values import elementwise, reads, words
 from jnorm._backends.schedule import Kernel, Kind, Pass
-from jnorm._rows.graph import Node, inline, node, trace, walk
+from jnorm._rows.graph import Node, node, walk
 from jnorm._rows.reductions import Reduction
+from jnorm._rows.tracing import inline, trace
 
 SPECIAL_SLOTS = 8  # The unit for exp, log, roots and reciprocals takes an eighth of the lanes.
 _FREE = "constant", "input", "state", "part", "reduce", "bitcast", "pinned", "neg", "abs", "not"

@@ -17,9 +17,10 @@ from jnorm._backends.gpu import elementary
 from jnorm._backends.gpu.packing import stored_dtype
 from jnorm._backends.gpu.tiling import THREADS, WARP, Style, Tiling
 from jnorm._rows.formulas.casts import FLOAT8
-from jnorm._rows.graph import Node, apply_elementwise, evaluate, input_node, trace
+from jnorm._rows.graph import Node, apply_elementwise, evaluate, input_node
 from jnorm._rows.reductions import Reduction, State
 from jnorm._rows.row import Shape
+from jnorm._rows.tracing import trace
 
 _load: Any = functools.partial(plgpu.load, optimized=False)
 _FOLDS = {"sum": lax.reduce_sum, "max": lax.reduce_max, "min": lax.reduce_min}

@@ -10,13 +10,14 @@ from jax import Array, lax
 from jnorm._backends.xla.passes import Passes
 from jnorm._backends.xla.program import Program
 from jnorm._rows.equations import Equation
+from jnorm._rows.row import opaque
 
 # XLA's CPU compiler does these as it reduces. It has to store the result of any other step.
 _DONE_WHILE_REDUCING = frozenset(
     {"add", "sub", "mul", "div", "neg", "abs", "max", "min", "square", "integer_pow", "round"}
     | {"convert_element_type", "broadcast_in_dim", "reshape", "stop_gradient", "pvary"}
 )
-_MOST_SLICES = 8
+_MOST_SLICES, _MOST_STEPS_OVER_SEVERAL_AXES = 8, 3
 _REDUCED_DTYPES = frozenset({"float64", "float32", "bfloat16", "int8", "uint8"})
 
 
@@ -25,8 +26,6 @@ def run(program: Program) -> list[Array]:
     if not program.saved and not any(x.name == "cond" for x in program.equations):
         return passes.results()  # The compiler can make one loop of such a forward.
     passes.keep(program.merged)
-    # A sum over groups of channels is slow at steps, and a slow step has been stored for it anyway.
-    repeats_steps = len(program.row.axes) == 1 or not program.has_slow_steps
     has_small_operands = not all(map(program.is_whole, program.saved))
     for reader in filter(program.is_reader, program.equations):
         if reader.name == "cond":
@@ -37,10 +36,17 @@ def run(program: Program) -> list[Array]:
             parts = program.listing.compute([terms], passes.known)[terms]
             passes.known[reader.outputs[0]] = functools.reduce(operator.add, parts)
             continue
-        steps = filter(program.is_step, passes.equations_for(reader.outputs))
+        steps = list(filter(program.is_step, passes.equations_for(reader.outputs)))
         stored = [step for step in steps if _is_worth_storing(step, program)]
         passes.keep([y for step in stored for y in _end_of_chain(step, program).outputs])
-        passes.keep(reader.outputs, passes.sources_of(reader.outputs) if repeats_steps else ())
+        # A sum over several axes is slow at steps. It reads those that are stored anyway.
+        has_one_axis = len(program.row.axes) == 1
+        if has_one_axis or not program.has_slow_steps:
+            stores_terms = not has_one_axis and len(steps) > _MOST_STEPS_OVER_SEVERAL_AXES
+            wanted = reader.inputs if stores_terms else reader.outputs
+            passes.keep(wanted, passes.sources_of(wanted))
+            passes.known |= {x: opaque(passes.known[x]) for x in wanted if stores_terms}
+        passes.keep(reader.outputs)
         if has_small_operands:
             # The later steps would join this reduction, and store their operands at full size.
             passes.hide(reader.outputs)

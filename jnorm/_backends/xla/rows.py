@@ -105,11 +105,11 @@ class CpuRow(XlaRow):
         return value.astype(dtype).astype(value.dtype)
 
     def sum(self, value: Array) -> Array:
-        if not _runs_down_columns(self) or len(self.shape) - 1 not in self.axes:
+        last = len(self.shape) - 1
+        if self.last_kept_axis != last - 1 or last not in self.axes or not _runs_down_columns(self):
             return super().sum(value)
         # The compiler is slow to add up a group of the last channels in one step.
-        *earlier, last = self.axes
-        for_each_channel = jnp.broadcast_to(value, self.shape).sum(earlier, keepdims=True)
+        for_each_channel = jnp.broadcast_to(value, self.shape).sum(self.axes[:-1], keepdims=True)
         return AxisFolds((last,), self.named).sum(lax.optimization_barrier(for_each_channel))
 
 
