@@ -15,6 +15,8 @@ from jnorm._rows.reductions import Reduction, State
 from jnorm._rows.row import AxisFolds, Shape, summed_axes
 from jnorm._rows.tracing import inline
 
+_ENOUGH_ROWS = 16  # To repay the start of a block.
+
 
 @dataclasses.dataclass(frozen=True)
 class Target:
@@ -113,15 +115,15 @@ def _choose_grid(layout: Layout, targets: list[Target]) -> Grid:
     """Picks the axis along which a kernel goes from row to row.
 
     A kernel can sum over that axis only, so the best is the one that most sums over rows run along.
-    Among equally good axes, the longest wins.
+    Among equally good axes, the last one with enough rows wins, as its rows are neighbours.
     """
     shape = layout.outer(layout.shape)
     columns = [
         layout.outer(t.shape) for t in targets if t.reduction and layout.spans_width(t.shape)
     ]
 
-    def merit(axis: int) -> tuple[int, int]:
-        return sum(column[axis] == 1 for column in columns), shape[axis]
+    def merit(axis: int) -> tuple[int, ...]:
+        return sum(column[axis] == 1 for column in columns), min(shape[axis], _ENOUGH_ROWS), axis
 
     return Grid(shape, max(range(len(shape)), key=merit))
 
