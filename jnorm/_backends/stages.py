@@ -24,6 +24,7 @@ _WIDEST_ROW = 1 << 16
 # row. The unit is the work on one element of the input.
 _ROW_COST, _EXPANSION_COST = 64, 4
 _CACHED_WIDTH = 1024  # Parameters and column sums any wider fall out of the first-level cache.
+_FEW_CHANNELS, _JOINED_WIDTH = 128, 512
 
 
 def run_in_stages(
@@ -112,13 +113,12 @@ def _run_in_cheapest_layout(
     launch: Launch, shape: Shape, arrays: Mapping[Node, Array], targets: list[Target]
 ) -> list[State]:
     """Nothing in this kernel depends on a reduction, so any trailing axes may serve as its row."""
-    pieces = _pieces(shape)
+    axis, pieces = _cut_of(shape or (1,))
 
     def cut(array: Shape) -> Shape:
-        if not array:
-            array = (1,) * max(len(shape), 1)
-        *outer, last = array
-        return (*outer, pieces, last // pieces) if last > 1 else (*outer, 1, 1)
+        array = array or (1,) * max(len(shape), 1)
+        parts = (pieces, array[axis] // pieces) if array[axis] > 1 else (1, 1)
+        return (*array[:axis], *parts, *array[axis + 1 :])
 
     cut_arrays = {value: array.reshape(cut(array.shape)) for value, array in arrays.items()}
     cut_targets = [dataclasses.replace(target, shape=cut(target.shape)) for target in targets]
@@ -132,12 +132,19 @@ def _run_in_cheapest_layout(
     ]
 
 
-def _pieces(shape: Shape) -> int:
-    """Into how many equal pieces to cut the last axis, so that every core gets some rows."""
-    if not shape or shape[-1] <= _WIDEST_ROW or math.prod(shape[:-1]) >= FEW_ROWS:
-        return 1
-    counts = [n for n in range(1, 1025) if shape[-1] % n == 0]
-    return next((n for n in counts if shape[-1] // n <= _WIDEST_ROW // 4), counts[-1])
+def _cut_of(shape: Shape) -> tuple[int, int]:
+    """An axis, and into how many equal pieces to cut it, so that rows can have a good width."""
+    last = len(shape) - 1
+    if shape[-1] > _WIDEST_ROW and math.prod(shape[:-1]) < FEW_ROWS:  # Every core needs rows.
+        counts = [n for n in range(1, 1025) if shape[-1] % n == 0]
+        return last, next((n for n in counts if shape[-1] // n <= _WIDEST_ROW // 4), counts[-1])
+    for axis in range(last):
+        channels = math.prod(shape[axis + 1 :])
+        if channels < _FEW_CHANNELS and channels * shape[axis] > _CACHED_WIDTH:
+            runs = [n for n in range(1, _JOINED_WIDTH // channels + 1) if shape[axis] % n == 0]
+            # The first axis gives only powers of two, so that a few kernels serve every batch size.
+            return axis, shape[axis] // max(n for n in runs if axis > 0 or n.bit_count() == 1)
+    return last, 1
 
 
 def _cheapest_split(shape: Shape, arrays: list[Shape]) -> int:
