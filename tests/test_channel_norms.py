@@ -29,6 +29,8 @@ def inputs_of(shape, channel_axis, dtype="float32"):
         ("group_norm", (6, 5, 7), 0, "float32", {"num_groups": 3, "scale_offset": 1.0}),
         ("instance_norm", (3, 61, 67, 3), -1, "float32", {}),
         ("instance_norm", (2, 5, 199), 1, "float16", {"epsilon": 0.1}),
+        ("instance_norm", (40, 4, 5, 24), -1, "float32", {}),
+        ("group_norm", (2, 3, 75, 24), -1, "float32", {"num_groups": 8}),
         ("batch_norm", (1031, 37), -1, "bfloat16", {}),
         ("batch_norm", (7, 24, 15, 15), 1, "float32", {"epsilon": np.array(0.1, np.float32)}),
     ],

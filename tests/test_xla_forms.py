@@ -1,10 +1,13 @@
 """What plain XLA is handed on an accelerator. The hostile inputs check the values of each form."""
 
+import functools
+import math
 import re
 
 import jax
 import numpy as np
 import pytest
+from agreement import assert_agrees
 from jax import P
 from jax.sharding import AxisType
 from op_table import assert_close, value_and_gradients
@@ -12,6 +15,8 @@ from samples import noise
 from xla_forms import OTHER_FORMS, in_form
 
 import jnorm
+
+group_norm_with_silu = functools.partial(jnorm.group_norm, num_groups=4, activation="silu")
 
 
 def longest_chain_of_reads(fn, x, platform):
@@ -36,6 +41,43 @@ def test_a_norm_reads_its_input_once_for_its_statistics_on_a_tpu(norm):
 def test_the_count_of_reads_sees_two():
     x = jax.ShapeDtypeStruct((64, 256), np.float32)
     assert longest_chain_of_reads(lambda x: (x - x.mean(0)).max(0), x, "tpu") == 2
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
+@pytest.mark.parametrize("norm", [jnorm.instance_norm, jnorm.batch_norm, group_norm_with_silu])
+def test_the_backward_of_a_channel_norm_makes_two_long_sums(norm, platform):
+    x, scale = noise(2, 8, 8, 16), noise(16)
+    y, pull = jax.vjp(functools.partial(norm, implementation="xla"), x, scale, scale)
+    traced = jax.jit(lambda pull, dy: pull(dy)).trace(pull, y)
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    summed = re.findall(r"stablehlo.reduce\(.*: \(tensor<([\dx]+)xf32>", text)
+    assert [math.prod(map(int, shape.split("x"))) for shape in summed].count(x.size) == 2
+
+
+@pytest.mark.grid
+@pytest.mark.parametrize(
+    ("name", "shape", "options"),
+    [
+        ("group_norm", (2, 20, 24, 12), {"num_groups": 4, "activation": "silu"}),
+        ("batch_norm", (60, 12, 2, 3), {"channel_axis": 1}),
+        ("layer_norm", (480, 12), {}),
+        ("layer_norm", (2, 40000), {}),
+    ],
+)
+def test_sums_that_a_gpu_takes_in_pieces(name, shape, options):
+    channels = shape[options.get("channel_axis", -1)]
+    arrays = {"scale": noise(channels, seed=1), "bias": noise(channels, seed=2)}
+    with in_form("xla_for_gpus"):
+        assert_agrees(name, x=noise(*shape, offset=50), **arrays, **options, implementation="xla")
+
+
+def test_integers_that_are_summed_in_pieces_keep_their_dtype(x64):
+    def f(x):
+        return x / (x > 0).sum(0, np.int32, keepdims=True)
+
+    x = noise(480, 12)
+    with in_form("xla_for_gpus"):
+        assert_close(jnorm.fuse(f, implementation="xla")(x), f(jax.numpy.asarray(x)))
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])

@@ -138,12 +138,11 @@ def _cut_of(shape: Shape) -> tuple[int, int]:
     if shape[-1] > _WIDEST_ROW and math.prod(shape[:-1]) < FEW_ROWS:  # Every core needs rows.
         counts = [n for n in range(1, 1025) if shape[-1] % n == 0]
         return last, next((n for n in counts if shape[-1] // n <= _WIDEST_ROW // 4), counts[-1])
-    for axis in range(last):
+    for axis in range(1, last):
         channels = math.prod(shape[axis + 1 :])
         if channels < _FEW_CHANNELS and channels * shape[axis] > _CACHED_WIDTH:
             runs = [n for n in range(1, _JOINED_WIDTH // channels + 1) if shape[axis] % n == 0]
-            # The first axis gives only powers of two, so that a few kernels serve every batch size.
-            return axis, shape[axis] // max(n for n in runs if axis > 0 or n.bit_count() == 1)
+            return axis, shape[axis] // max(runs)
     return last, 1
 
 

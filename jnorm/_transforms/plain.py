@@ -90,6 +90,5 @@ def _fits_one_fusion(
     # A backward that makes a softmax's statistics again holds two rows.
     holds_two_rows = call.op.needs_two_passes and any(x.is_per_row for x in call.outputs)
     rows_held = 2 if has_backward and holds_two_rows else 1
-    return one_fusion.fits(
-        call.row, rows_held, call.op.takes_means and arrays[0].dtype.itemsize > 2
-    )
+    takes_float32_means = call.op.takes_means and arrays[0].dtype.itemsize > 2
+    return one_fusion.fits(call.row, rows_held, takes_float32_means)

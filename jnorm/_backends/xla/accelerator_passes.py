@@ -5,7 +5,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-from jax import Array
+from jax import Array, lax
 
 from jnorm._backends.xla import long_sums
 from jnorm._backends.xla.passes import Passes
@@ -56,7 +56,8 @@ def _with_sums_in_pieces(program: Program) -> Program:
         is_of_parameter = terms.shape == row.shape and set(axes).isdisjoint(row.axes)
         length = math.prod(terms.shape[axis] for axis in axes)
         if is_of_parameter and long_sums.is_cut_by_xla(length, row.devices):
-            return [terms.sum(axes)]  # Cut its way, the sum shares a kernel with more of the steps.
+            # Cut the compiler's way, the sum shares a kernel with more of the steps.
+            return [lax.reduce_sum(terms, axes)]
         return [long_sums.sum_in_pieces(terms, axes, row.devices, blocks)]
 
     listing = dataclasses.replace(program.listing, rules={"reduce_sum": reduce_sum})

@@ -17,7 +17,8 @@ _DONE_WHILE_REDUCING = frozenset(
     {"add", "sub", "mul", "div", "neg", "abs", "max", "min", "square", "integer_pow", "round"}
     | {"convert_element_type", "broadcast_in_dim", "reshape", "stop_gradient", "pvary"}
 )
-_MOST_SLICES, _MOST_STEPS_OVER_SEVERAL_AXES = 8, 3
+_MOST_SLICES = 8
+_MOST_STEPS_OVER_SEVERAL_AXES = 3
 _REDUCED_DTYPES = frozenset({"float64", "float32", "bfloat16", "int8", "uint8"})
 
 
@@ -36,21 +37,28 @@ def run(program: Program) -> list[Array]:
             parts = program.listing.compute([terms], passes.known)[terms]
             passes.known[reader.outputs[0]] = functools.reduce(operator.add, parts)
             continue
-        steps = list(filter(program.is_step, passes.equations_for(reader.outputs)))
-        stored = [step for step in steps if _is_worth_storing(step, program)]
-        passes.keep([y for step in stored for y in _end_of_chain(step, program).outputs])
-        # A sum over several axes is slow at steps. It reads those that are stored anyway.
-        has_one_axis = len(program.row.axes) == 1
-        if has_one_axis or not program.has_slow_steps:
-            stores_terms = not has_one_axis and len(steps) > _MOST_STEPS_OVER_SEVERAL_AXES
-            wanted = reader.inputs if stores_terms else reader.outputs
-            passes.keep(wanted, passes.sources_of(wanted))
-            passes.known |= {x: opaque(passes.known[x]) for x in wanted if stores_terms}
-        passes.keep(reader.outputs)
+        _run_reduction(reader, passes)
         if has_small_operands:
             # The later steps would join this reduction, and store their operands at full size.
             passes.hide(reader.outputs)
     return passes.results()
+
+
+def _run_reduction(reader: Equation, passes: Passes) -> None:
+    program = passes.program
+    steps = list(filter(program.is_step, passes.equations_for(reader.outputs)))
+    stored = [step for step in steps if _is_worth_storing(step, program)]
+    passes.keep([y for step in stored for y in _end_of_chain(step, program).outputs])
+    # A sum over several axes is slow at steps, most of all if the last axis is short.
+    has_several_axes = len(program.row.axes) > 1
+    if has_several_axes and program.has_slow_steps:
+        passes.keep(reader.outputs)  # It can start from what is stored anyway.
+    elif has_several_axes and len(steps) > _MOST_STEPS_OVER_SEVERAL_AXES:
+        passes.keep(reader.inputs, passes.sources_of(reader.inputs))
+        passes.known |= {terms: opaque(passes.known[terms]) for terms in reader.inputs}
+        passes.keep(reader.outputs)
+    else:
+        passes.keep(reader.outputs, passes.sources_of(reader.outputs))
 
 
 def _is_short_sum(reader: Equation, program: Program) -> bool:

@@ -36,10 +36,10 @@ def is_cut_by_xla(length: int, shards: int) -> bool:
 def sum_in_pieces(terms: Array, axes: Sequence[int], devices: int, blocks: int) -> Array:
     pieces = Pieces(terms.shape, summed_first(terms.shape, axes), devices)
     if pieces.axes and (count := pieces.count_for(blocks)) > 1:
-        partial = pieces.cut(terms, count).sum(pieces.within, keepdims=True)
+        partial = pieces.cut(terms, count).sum(pieces.within, terms.dtype, keepdims=True)
         # Without the barrier, XLA would make one sum of the two.
         terms = lax.optimization_barrier(partial.squeeze(pieces.within[0]))
-    return terms.sum(axes)
+    return lax.reduce_sum(terms, axes)
 
 
 @dataclasses.dataclass(frozen=True)

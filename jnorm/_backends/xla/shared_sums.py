@@ -50,13 +50,14 @@ def with_shared_sums(program: Program) -> Program:
 
         @functools.cache
         def partial(base: Equation) -> Array:
+            terms = array(base.inputs[0])
             # Without the barrier, XLA would join this to each of the sums that follow.
-            return lax.optimization_barrier(array(base.inputs[0]).sum(positions, keepdims=True))
+            return lax.optimization_barrier(terms.sum(positions, terms.dtype, keepdims=True))
 
         for total, base in bases.items():
             extra = (factors[total] - factors[base]).elements()
             terms = math.prod(map(array, extra), start=partial(base))
-            known[total.outputs[0]] = terms.sum(total.params["axes"])
+            known[total.outputs[0]] = lax.reduce_sum(terms, total.params["axes"])
         return list(map(array, program.results))
 
     return program.rewritten(results)
