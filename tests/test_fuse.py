@@ -158,6 +158,28 @@ def test_ties_share_the_gradient_of_an_extreme_however_it_is_rounded(name, axis,
     np.testing.assert_allclose(got[0], want[0], 1e-4, 1e-4)
 
 
+@pytest.mark.grid
+@pytest.mark.parametrize(
+    ("choose", "margin"), [(jnp.maximum, 0.37), (jnp.minimum, -0.37), (jnp.maximum, 0)]
+)
+def test_the_gradient_of_a_choice_between_sums_of_products(choose, margin, every_backend):
+    """XLA may round such a sum one way for the result, and another to compare it with that."""
+
+    def f(x):
+        p = jax.nn.softmax(x.max((0, 2), keepdims=True) + x / 3, (0, 2))
+        return choose(p, p + margin)
+
+    def value_and_gradient(f, x):
+        y, pull = jax.vjp(f, x)
+        return y, *pull(noise(*x.shape, seed=1).astype(y.dtype))
+
+    x, fused = noise(12, 33, 100), jnorm.fuse(f, implementation=every_backend)
+    _, got = jax.jit(lambda x: value_and_gradient(fused, x))(x)
+    with jax.enable_x64():
+        _, want = value_and_gradient(f, x.astype(np.float64))
+    np.testing.assert_allclose(got, want, atol=1e-6)
+
+
 def test_a_function_that_changes_its_arguments_still_does():
     def f(x, state):
         state["peak"] = x.max(-1)

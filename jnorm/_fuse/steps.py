@@ -152,6 +152,11 @@ class Elementwise(Step):
         needed, zero = self.reads(node, position), jnp.zeros((), context.dtype)
         args = [context.value(arg) if arg in needed else zero for arg in node.args]
         primal, tangent, *_ = broadcast_together(args[position], multiplied_out(cotangent), *args)
+        if name in ("max", "min"):
+            # JAX's rule compares with the result, for which XLA may round the operand otherwise.
+            other = args[1 - position]
+            wins = primal > other if name == "max" else primal < other
+            return tangent * jnp.where(primal == other, 0.5, wins.astype(tangent.dtype))
 
         def of_one(value: Array) -> Array:
             return self._bind(context, *args[:position], value, *args[position + 1 :])
