@@ -16,6 +16,8 @@ BOUNDS = {
     ("int8_norm 32768x4096 bfloat16", BOTH): 1.4,
     ("mamba_norm 32768x4096 float32", BOTH): 1.16,
 }
+# A bfloat16 softmax saves its input too, for a correctly rounded gradient.
+MEMORY_BOUNDS = {("transformer", FORWARD): 1.05, ("transformer", BOTH): 1.45}
 
 
 @pytest.fixture(scope="module")
@@ -54,8 +56,4 @@ def test_a_block_moves_no_more_bytes_than_flax(block, phase, device):
     traffic, memory = gpu_compiler.block_ratios(block, phase, device)
     # At inference, a ResNet block is level with Flax's but for a few small arrays.
     assert traffic <= (1.0005 if (block.model, phase) == ("resnet_block", FORWARD) else 1)
-    # A Transformer's bfloat16 softmax saves its input too, which docs/performance.md explains.
-    assert (
-        memory
-        <= {"resnet_block": 1.001, "transformer": 1.45 if phase == BOTH else 1.05}[block.model]
-    )
+    assert memory <= MEMORY_BOUNDS.get((block.model, phase), 1.001)

@@ -114,7 +114,7 @@ class Standardize(RowOp):
         if mean is not None:
             drift = _average(row, rough, mask) if drift is None else drift
             unit = rough - drift
-        # Summing over `rough`, not `unit`, lets these sums share one pass with that of the drift.
+        # While the drift is being measured, a sum over `rough` can share that pass.
         if not is_afresh:
             slope = row.sum(dunit * keep(shown, unit if knows_drift else rough))
         elif mean is None:

@@ -48,7 +48,7 @@ def through_softmax(row: Row, dy: Array, p: Array) -> Array:
 
     So `dy` is measured from its value there. The formula holds for any such pivot.
     """
-    if row.can_branch:  # On a CPU, a sum that waits for the pivot costs less than a third one.
+    if not row.sums_share_passes:  # A sum that waits for the pivot then costs less than a third.
         centred = dy - row.sum(p * dy)
         return p * (centred - row.sum(p * centred))
     is_most = lax.round(p, lax.RoundingMethod.TO_NEAREST_EVEN)

@@ -22,18 +22,18 @@ class Row(abc.ABC):
     """All that a row function may do besides elementwise `jax.numpy`.
 
     Attributes:
-        can_branch: Whether a branch on the data is cheap, as it is on a CPU that holds the row.
         is_differentiated: Whether JAX may differentiate the code that is being traced. It does
             that to a backward, for second derivatives, and never to a kernel.
         passes_are_costly: Whether each reduction that waits for another reads memory again.
+        sums_share_passes: Whether reductions that wait for no other read the row together.
         remakes_statistics: Whether a backward starts from the inputs alone. Its sums should then
             not wait for the statistics, so that one pass makes both.
     """
 
-    can_branch: bool = False
     is_differentiated: bool = False
     remakes_statistics: bool = False
     passes_are_costly: ClassVar[bool] = False
+    sums_share_passes: ClassVar[bool] = True
 
     @abc.abstractmethod
     def reduce(self, reduction: Reduction, *values: Array) -> State:

@@ -92,6 +92,8 @@ class OneFusionRow(XlaRow):
 
 @dataclasses.dataclass(frozen=True)
 class CpuRow(XlaRow):
+    sums_share_passes = False
+
     def stored(self, value: Array, dtype: DTypeLike) -> Array:
         # The compiler would drop a bare pair of casts, and compute the value again.
         return super().stored(
@@ -199,7 +201,7 @@ def sum_together(a: Array, b: Array, axes: Sequence[int]) -> State:
 
 
 def _runs_down_columns(row: ArrayRow) -> bool:
-    """Whether a row is scattered over memory in short runs, as with channels last."""
+    """Whether a row is scattered over memory in many short runs, as with channels last."""
     return any(axis < row.last_kept_axis for axis in long_sums.summed_first(row.shape, row.axes))
 
 
@@ -213,5 +215,7 @@ def row_for(platform: str | None, row: ArrayRow, devices: int) -> XlaRow:
         can_branch = is_worth_it and not row.named.names
         return CpuRow(shape, axes, row.named, can_branch, devices=devices)
     # A branch would stall an accelerator's queue.
-    kind = OneReadRow if platform != "cuda" else ColumnRow if _runs_down_columns(row) else GpuRow
+    if platform != "cuda":
+        return OneReadRow(shape, axes, row.named, devices=devices)
+    kind = ColumnRow if _runs_down_columns(row) else GpuRow
     return kind(shape, axes, row.named, devices=devices)
