@@ -86,8 +86,8 @@ def _with_ties(below_the_peak: Array, ties: Array) -> Array:
 class OneFusionRow(XlaRow):
     def _rest(self, x: Array, peak: Array) -> Array:
         # The sums share no step, not even the comparison, or the compiler may store it.
-        below_the_peak = self.sum(jnp.where(peak <= x, 0, jnp.exp(self.gap(x, peak))))
-        return _with_ties(below_the_peak, self.sum((x >= peak).astype(x.dtype)))
+        below_the_peak = self.sum(jnp.where(x >= peak, 0, jnp.exp(x - peak)))
+        return _with_ties(below_the_peak, self.sum((peak <= x).astype(x.dtype)))
 
 
 @dataclasses.dataclass(frozen=True)
