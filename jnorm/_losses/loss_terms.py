@@ -102,7 +102,8 @@ def loss_terms(
             terms["label_weight"] = _look_up(table, by_token["labels"], head)
     if head.reduction == "mean":
         counted = jnp.where(is_ignored, 0, weight * terms.get("label_weight", 1))
-        weight = _divided_by_total(weight, counted, shape, head.axis)
+        may_cancel = weights is not None or class_weights is not None
+        weight = _divided_by_total(weight, counted, shape, head.axis, may_cancel)
     terms["token_weight"] = jnp.where(is_ignored, 0, weight)
 
     smoothing = check.number("label_smoothing", label_smoothing, head.dtype, low=0, high=1)
@@ -214,7 +215,9 @@ def _look_up(table: Array, labels: Array, head: Head) -> Array:
     return head.named.join(lax.psum, jnp.where((local >= 0) & (local < table.size), found, 0))
 
 
-def _divided_by_total(weight: Array, counted: Array, shape: Shape, class_axis: int) -> Array:
+def _divided_by_total(
+    weight: Array, counted: Array, shape: Shape, class_axis: int, may_cancel: bool
+) -> Array:
     """The weights of a mean. Dividing before the sum keeps a mean of huge losses in range.
 
     If nothing is counted, the mean is 0. Weights that merely cancel have no mean, so they are
@@ -222,5 +225,6 @@ def _divided_by_total(weight: Array, counted: Array, shape: Shape, class_axis: i
     """
     by_token = tuple(1 if axis == class_axis else n for axis, n in enumerate(shape))
     counted = jnp.broadcast_to(counted, by_token)
-    is_any_counted = (counted != 0).any()
-    return jnp.where(is_any_counted, weight, 0) / jnp.where(is_any_counted, counted.sum(), 1)
+    total = counted.sum()
+    is_any_counted = (counted != 0).any() if may_cancel else total > 0
+    return jnp.where(is_any_counted, weight, 0) / jnp.where(is_any_counted, total, 1)

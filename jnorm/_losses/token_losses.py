@@ -56,7 +56,9 @@ class LabelHead(Head):
             wide = labels.astype(np.int32) if labels.dtype.itemsize < 4 else labels
             all_classes = jnp.asarray(classes * self.named.size).astype(wide.dtype)
             is_in_range = (wide >= 0) & (wide < all_classes)
-            label = jnp.where(is_in_range, wide.astype(np.int32) - first, -1)
+            label = wide.astype(np.int32) - first
+            if wide.dtype.itemsize > 4:  # The cast could bring a stray label into range.
+                label = jnp.where(is_in_range, label, -1)
         inputs = {
             "logits": arrays["logits"],
             "label": label,
@@ -71,7 +73,9 @@ class LabelHead(Head):
         if "z_loss" in arrays:
             loss = loss + _z_term(arrays["z_loss"], outputs["logsumexp"], live)
         if is_integer(labels):
-            loss = loss * nan_unless(is_in_range | ~live, self.dtype)
+            # As a part of the weight, this costs XLA no pass of its own over the tokens.
+            weight = arrays["token_weight"] * nan_unless(is_in_range | ~live, self.dtype)
+            arrays = arrays | {"token_weight": weight}
         outputs["loss"] = weighted(loss, arrays)
         if self.return_entropy:
             outputs["entropy"] = keep(live, outputs["entropy"])
