@@ -172,6 +172,28 @@ def test_float64(implementation, x64):
     )
 
 
+def test_a_label_in_every_position(implementation):
+    """A kernel takes another path for the piece of a long row that holds the label."""
+    logits, labels = noise(599, 599, spread=4), np.arange(599, dtype=np.int32)
+    assert_agrees(
+        "cross_entropy",
+        logits=logits,
+        labels=labels,
+        reduction="none",
+        implementation=implementation,
+    )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "label"), [("int64", 2**32 + 1), ("uint32", 2**32 - 1), ("int32", 2**31 - 1)]
+)
+def test_a_huge_traced_label_does_not_wrap_around(dtype, label, implementation, x64):
+    loss = jax.jit(
+        lambda *args: jnorm.cross_entropy(*args, reduction="none", implementation=implementation)
+    )
+    assert np.isnan(loss(noise(2, 599), np.array([1, label], dtype))).tolist() == [False, True]
+
+
 @pytest.mark.parametrize("dtype", ["uint8", "int8", "uint32"])
 def test_narrow_and_unsigned_labels(dtype):
     """As uint8, 156 has the bits of the default `ignore_index`."""

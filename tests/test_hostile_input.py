@@ -121,6 +121,7 @@ def test_deep_norm(dtype, implementation, data):
     [
         ("logsumexp", (3, 199), "float32", 1),
         ("logsumexp", (4096, 1), "bfloat16", 0),
+        ("logsumexp", (3, 5), "float32", 1),
         ("softmax", (1, 4), "float32", 1),
         ("softmax", (2, 70000), "float16", 1),
         ("log_softmax", (2, 67), "float32", 1),

@@ -104,7 +104,8 @@ class Row(abc.ABC):
 
     def pick(self, value: Array, position: Array) -> Array:
         """The element of each row whose `index` is `position`, or 0 if there is none."""
-        return self.sum(jnp.where(self.index() == position, value, 0))
+        # A compiler may drop an addition of -0, but not one of 0.
+        return self.sum(jnp.where(self.index() == position, value, -0.0))
 
     def sum(self, value: Array) -> Array:
         return self.reduce(SUM, value)[0]

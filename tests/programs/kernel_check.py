@@ -22,10 +22,13 @@ def run(x):
         return jnorm.cross_entropy(x, jnp.arange(19), reduction="sum", implementation="kernel")
 
     half = x.astype(jnp.bfloat16)
-    return jnorm.layer_norm(half, epsilon=1e-5, implementation="kernel"), jax.grad(loss)(x)
+    y = jnorm.layer_norm(half, epsilon=1e-5, implementation="kernel")
+    return y, jax.grad(loss)(x), jnorm.softmax(x[:, :3], implementation="kernel")
 
 
-y, gradient = run(x)
+y, gradient, of_three = run(x)
 np.testing.assert_allclose(np.asarray(y, np.float64), normalized, rtol=2**-6, atol=2**-9)
 np.testing.assert_allclose(gradient, probabilities - np.eye(19, 199), rtol=1e-5)
+first_three = probabilities[:, :3]
+np.testing.assert_allclose(of_three, first_three / first_three.sum(-1, keepdims=True), rtol=1e-5)
 print(f"The kernels are right on {platform.machine()} ({llvm.get_host_cpu_name()}).")

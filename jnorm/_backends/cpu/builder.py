@@ -44,6 +44,13 @@ class Builder(ir.IRBuilder):
     def smaller(self, a: Value, b: Value) -> Value:
         return self.select(self.icmp_signed("<", a, b), a, b)
 
+    def either(self, *arrivals: tuple[Value, ir.Block]) -> Value:
+        """Where branches meet, the value that goes with the block that was run."""
+        result = self.phi(arrivals[0][0].type)
+        for value, block in arrivals:
+            result.add_incoming(value, block)
+        return result
+
     def external(self, name: str, result: ir.Type, *arguments: Value) -> Value:
         """Calls an LLVM intrinsic or a function defined elsewhere."""
         signature = ir.FunctionType(result, [argument.type for argument in arguments])

@@ -11,10 +11,11 @@ from llvmlite import ir
 
 from jnorm._backends.cpu.builder import I64, POINTER, VOID, Builder, Value
 from jnorm._backends.cpu.machine import Machine
+from jnorm._backends.cpu.narrow_rows import Columns, by_column, is_narrow
 from jnorm._backends.cpu.row_loops import Buffer, RowLoops
 from jnorm._backends.cpu.runtime import DISPATCH
-from jnorm._backends.cpu.vectors import sequence
-from jnorm._backends.schedule import Kernel, Kind, Pass, next_shortcuts, reduction_rounds
+from jnorm._backends.cpu.vectors import fusable_products, sequence
+from jnorm._backends.schedule import Kernel, Kind, Output, Pass, next_shortcuts, reduction_rounds
 from jnorm._rows.graph import Node, reduced, walk
 
 
@@ -29,7 +30,8 @@ def source(kernel: Kernel, machine: Machine, name: str) -> str:
     """A module that defines `name`, the handler, and `name_block`."""
     module = ir.Module()
     builder = Builder(module, name + "_block", VOID, POINTER, POINTER, I64)
-    _BlockWriter(kernel, machine, builder).write()
+    writer = _NarrowBlockWriter if is_narrow(kernel) else _BlockWriter
+    writer(kernel, machine, builder).write()
     handler = Builder(module, name, POINTER, POINTER)
     block = handler.inttoptr(handler.ptrtoint(builder.function, I64), POINTER)
     handler.ret(handler.external(DISPATCH, POINTER, handler.function.args[0], block))
@@ -41,6 +43,7 @@ class _BlockWriter:
         self.kernel, self.b, self.loops = kernel, builder, RowLoops(kernel, machine, builder)
         self.vectors, self.tiling = self.loops.vectors, self.loops.tiling
         self.rows = builder.function.args[2]
+        self.nodes, self.fusable = kernel.nodes, self.loops.fusable
 
     def write(self) -> None:
         self.loops.clear_columns()
@@ -71,17 +74,22 @@ class _BlockWriter:
                 group.known[value] = vectors.load(addresses(buffer), value.dtype, size, present)
             elif not operand.spans_width:
                 group.known[value] = vectors.load_splat(buffer.start, value.dtype, size)
+        for output, value in self._run(group).items():
+            (buffer,) = self.loops.outputs[output]
+            vectors.store(addresses(buffer), value, present)
+
+    def _run(self, group: _Group) -> dict[Output, Value]:
+        """Writes the outputs that span the width, and gives the values of the others."""
         for row_pass in self.kernel.passes:
             self._pass(row_pass, group)
-        for output, (buffer, *_) in self.loops.outputs.items():
-            if output.kind is Kind.ROW:
-                vectors.store(addresses(buffer), self._by_row(output.nodes, group)[0], present)
+        by_row = [output for output in self.kernel.outputs if output.kind is Kind.ROW]
+        return {output: self._by_row(output.nodes, group)[0] for output in by_row}
 
     def _by_row(self, roots: Sequence[Node], group: _Group) -> list[Value]:
         """Values with a lane for each row of the group."""
-        while shortcuts := next_shortcuts(roots, group.known, self.kernel.nodes):
+        while shortcuts := next_shortcuts(roots, group.known, self.nodes):
             self._take_shortcuts(shortcuts, group)
-        return self.vectors.compute(roots, group.known, self.tiling.group, self.loops.fusable)
+        return self.vectors.compute(roots, group.known, self.tiling.group, self.fusable)
 
     def _take_shortcuts(self, shortcuts: list[Node], group: _Group) -> None:
         b, careful = self.b, [value.args[2] for value in shortcuts]
@@ -99,9 +107,7 @@ class _BlockWriter:
             pairs = zip(quick, self._by_row(careful, inside), strict=True)
             chosen, after = [b.select(is_safe, *pair) for pair in pairs], b.block
         for value, skipped, taken in zip(shortcuts, quick, chosen, strict=True):
-            group.known[value] = b.phi(skipped.type)
-            group.known[value].add_incoming(skipped, before)
-            group.known[value].add_incoming(taken, after)
+            group.known[value] = b.either((skipped, before), (taken, after))
 
     def _pass(self, row_pass: Pass, group: _Group) -> None:
         """Runs one pass over each row of a group, and adds what it reduces to `group.known`."""
@@ -145,3 +151,22 @@ class _BlockWriter:
                     strict=True,
                 )
             )
+
+
+class _NarrowBlockWriter(_BlockWriter):
+    def __init__(self, kernel: Kernel, machine: Machine, builder: Builder) -> None:
+        super().__init__(kernel, machine, builder)
+        self.by_column = by_column(kernel)
+        self.roots = [value for columns in self.by_column.values() for value in columns]
+        self.nodes = walk(self.roots)
+        self.fusable = fusable_products(self.nodes) - set(self.roots)
+
+    def _run(self, group: _Group) -> dict[Output, Value]:
+        columns = Columns(self.loops, group.first, group.count)
+        group.known.update(columns.load())
+        self._by_row(self.roots, group)
+        values = {out: [group.known[v] for v in nodes] for out, nodes in self.by_column.items()}
+        for output, (buffer,) in self.loops.outputs.items():
+            if output.kind is Kind.ELEMENT:
+                columns.store(buffer, values[output])
+        return {output: values[output][0] for output in values if output.kind is Kind.ROW}

@@ -27,6 +27,7 @@ _MOST_BLOCKS, _FEWEST_BLOCKS = 128, 8
 # larger rounding error, so the rows of a block are kept between these bounds.
 _FEWEST_SUMMED_ROWS, _MOST_SUMMED_ROWS = 128, 256
 _CACHED_WIDTH = 16384  # A row up to this wide is still in cache when the next pass reads it.
+_SHORT_WIDTH = 32
 _CACHE_BYTES = 32 << 20
 # Machine code is never unloaded, and each kernel takes two of Linux's 65,530 memory mappings.
 MOST_KERNELS = 4096
@@ -67,9 +68,10 @@ def _with_one_exp(kernel: Kernel) -> Kernel:
     """Splits a softmax's reduction into a maximum and a sum, if the row stays in cache.
 
     That reads the row once more, but the sum's exps are then the ones that a later pass needs, so
-    they are computed once and kept.
+    they are computed once and kept. A short row gains anyway, as joining its lanes takes no exp.
     """
-    if kernel.width > _CACHED_WIDTH or not any(value.op == "exp" for value in kernel.nodes):
+    shares_exps = any(value.op == "exp" for value in kernel.nodes)
+    if kernel.width > (_CACHED_WIDTH if shares_exps else _SHORT_WIDTH):
         return kernel
     outputs = [
         dataclasses.replace(output, nodes=tuple(with_plain_reductions(output.nodes)))

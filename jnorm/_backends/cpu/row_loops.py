@@ -2,9 +2,10 @@
 
 import collections
 import dataclasses
+import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,12 +18,15 @@ from jnorm._rows.graph import Node, input_node, is_slow, walk
 from jnorm._rows.reductions import Reduction
 
 _GROUP_BYTES = 16 << 10  # A group of rows stays in the first-level cache between its passes.
+_LONG_ROW = 512  # From this width on, what a row costs once is small beside its loop.
 _READ_AHEAD, _WRITE_AHEAD = 4096, 2048  # How many bytes ahead to prefetch.
 _LONGEST_CHAIN = 128  # Longer sums are made in two levels, or their rounding errors pile up.
 # Bytes of stack for slow values that a later pass needs again: for each value, and for them all.
 _KEPT_BYTES, _ALL_KEPT_BYTES = 64 << 10, 192 << 10
 
 States = list[list[Value]]
+# One step of a loop along a row: `states = step(column, mask, states)`.
+Step = Callable[[Value, Value | None, States], States]
 
 
 class Buffer(NamedTuple):
@@ -59,6 +63,20 @@ def _per_element(kernel: Kernel) -> list[Node]:
     return [value for value in kernel.nodes if value not in kernel.per_row]
 
 
+def has_slow_elements(kernel: Kernel) -> bool:
+    return any(is_slow(value) for value in _per_element(kernel))
+
+
+def _has_long_summary(kernel: Kernel) -> bool:
+    """A softmax's summary takes an exp for each element, and one more to join two registers."""
+    states = [value.param.identity for value in kernel.nodes if value.op == "reduce"]
+    return kernel.width >= _LONG_ROW and any(len(state) > 1 for state in states)
+
+
+def _is_position_test(value: Node, per_row: Container[Node]) -> bool:
+    return value.op == "eq" and value.args[0].op == "index" and value.args[1] in per_row
+
+
 def _power_of_two_up_to(limit: int) -> int:
     return 2 ** (limit.bit_length() - 1)
 
@@ -80,7 +98,7 @@ class _Tiling:
         is_double = any(value.dtype == F64 for value in kernel.nodes)
         register = machine.vector_bytes // (8 if is_double else 4)
         # An exp is one long chain of steps, so it takes more registers to fill the pipelines.
-        registers = 4 if any(is_slow(value) for value in _per_element(kernel)) else 2
+        registers = 4 if has_slow_elements(kernel) or _has_long_summary(kernel) else 2
         step = max(registers * register, 8 if is_double else 16)
         lanes = min(step, _power_of_two_from(kernel.width))
         fitting = max(1, _GROUP_BYTES // row_bytes(kernel))
@@ -181,14 +199,13 @@ class RowLoops:
     ) -> States:
         """One pass along one row. Gives the state of each reduction, lane by lane."""
         b, vectors, lanes = self.b, self.vectors, self.tiling.lanes
-        leaves = [
-            v
-            for v in walk(row_pass.roots, scalars)
-            if v.op in ("input", "index") and v not in scalars
-        ]
+        steps = [value for value in walk(row_pass.roots, scalars) if value not in scalars]
+        leaves = [value for value in steps if value.op in ("input", "index")]
 
-        def one_step(column: Value, mask: Value | None, states: States) -> States:
-            known = dict(scalars)
+        def one_step(
+            given: dict[Node, Value], column: Value, mask: Value | None, states: States
+        ) -> States:
+            known = dict(given)
             for value in leaves:
                 if value.op == "index":
                     known[value] = b.add(
@@ -215,7 +232,33 @@ class RowLoops:
                 for value, state in zip(row_pass.reductions, states, strict=True)
             ]
 
-        return self._along_row(one_step, row_pass.reductions)
+        step: Step = functools.partial(one_step, scalars)
+        test = next((value for value in steps if _is_position_test(value, scalars)), None)
+        if test and self.kernel.width >= _LONG_ROW:
+            # A loss treats its label apart. LLVM drops that work where it knows the test to fail.
+            elsewhere = scalars | {test: vectors.constant(False, test.dtype, lanes)}
+            position = b.extract_element(scalars[test.args[1]], I32(0))
+            step = self._by_position(position, step, functools.partial(one_step, elsewhere))
+        return self._along_row(step, row_pass.reductions)
+
+    def _by_position(self, position: Value, at_position: Step, elsewhere: Step) -> Step:
+        b, lanes = self.b, I32(self.tiling.lanes)
+
+        def step(column: Value, mask: Value | None, states: States) -> States:
+            if mask is not None:
+                return at_position(column, mask, states)
+            is_here = b.icmp_unsigned("<", b.sub(position, b.trunc(column, I32)), lanes)
+            with b.if_else(is_here, likely=False) as (here, not_here):
+                with here:
+                    rare, rare_end = at_position(column, None, states), b.block
+                with not_here:
+                    usual, usual_end = elsewhere(column, None, states), b.block
+            return [
+                [b.either((x, rare_end), (y, usual_end)) for x, y in zip(*pair, strict=True)]
+                for pair in zip(rare, usual, strict=True)
+            ]
+
+        return step
 
     def _absorb(
         self,
@@ -271,10 +314,8 @@ class RowLoops:
                     "llvm.prefetch.p0", VOID, address, I32(int(is_write)), I32(3), I32(1)
                 )
 
-    def _along_row(
-        self, one_step: Callable[[Value, Value | None, States], States], reductions: Sequence[Node]
-    ) -> States:
-        """`states = one_step(column, mask, states)` over the row, with a mask on a ragged end."""
+    def _along_row(self, one_step: Step, reductions: Sequence[Node]) -> States:
+        """Repeats `one_step` over the row, with a mask on a ragged end."""
         b, lanes = self.b, self.tiling.lanes
         steps, ragged = divmod(self.kernel.width, lanes)
         states = empty = [self._empty(value.param, value.dtype) for value in reductions]

@@ -244,10 +244,7 @@ class Vectors:
             # The lanes that pass keep their bits, so that no value depends on its neighbours.
             mixed = build.select(passes, usual, self.call(general, dtype, x)[0])
             after = build.block
-        result = build.phi(usual.type)
-        result.add_incoming(usual, before)
-        result.add_incoming(mixed, after)
-        return result
+        return build.either((usual, before), (mixed, after))
 
     def _on_floats(self, op: str, args: list[Value]) -> Value:
         build = self.builder

@@ -40,7 +40,7 @@ def with_gathers(kernel: Kernel, operands: Sequence[Array]) -> tuple[Kernel, lis
 
 
 def _as_pick(kernel: Kernel, total: Node) -> tuple[Node, Node] | None:
-    """The position and the value, if `total` is `sum(where(index == position, value, 0))`."""
+    """The position and the value, if `total` is `sum(where(index == position, value, -0.0))`."""
     if total.op != "part" or total.args[0].param is not SUM:
         return None
     (chosen,) = total.args[0].args
@@ -48,7 +48,7 @@ def _as_pick(kernel: Kernel, total: Node) -> tuple[Node, Node] | None:
         return None
     condition, otherwise, value = chosen.args
     index, position = condition.args
-    is_pick = index.op == "index" and otherwise is constant(0, value.dtype)
+    is_pick = index.op == "index" and otherwise is constant(-0.0, value.dtype)
     is_given = position.op == "input" and position in kernel.per_row
     waits = any(step.op == "reduce" for step in walk([value]))
     return (position, value) if is_pick and is_given and not waits else None
