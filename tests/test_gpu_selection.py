@@ -21,7 +21,7 @@ from jnorm._backends.gpu import card as cards
 from jnorm._backends.gpu.card import H100, Card
 from jnorm._backends.layout import Target
 from jnorm._backends.plan import Job
-from jnorm._backends.schedule import Grid, Input, Kernel, Kind, Output
+from jnorm._backends.schedule import Grid, Input, Kernel, Kind, Output, View
 from jnorm._rows import graph
 from jnorm._rows.row import ArrayRow
 from jnorm._transforms import dispatch
@@ -215,7 +215,7 @@ def test_a_primitive_that_does_not_lower_is_refused_in_time():
     output = Output(Kind.ELEMENT, (graph.node("select_n", [flag] * 4, bool),))
     kernel = Kernel(128, (Input(flag.dtype, True, True),), (output,))
     with pytest.raises(graph.Unsupported, match="Mosaic cannot lower"):
-        GpuBackend(H100).launch(kernel, Grid((16,), 0), [np.zeros((16, 128), bool)])
+        GpuBackend(H100).launch(kernel, Grid((16,), 0), [View.of(np.zeros((16, 128), bool))])
 
 
 @pytest.mark.skipif(HAS_MOSAIC, reason="needs a JAX older than 0.11")

@@ -6,10 +6,9 @@ import math
 from collections.abc import Mapping, Sequence
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from jnorm._backends.schedule import Grid, Input, Kernel, Kind, Launch, Output
+from jnorm._backends.schedule import Grid, Input, Kernel, Kind, Launch, Output, View
 from jnorm._rows.graph import Node, input_node, reduced, substitute, walk
 from jnorm._rows.reductions import Reduction, State
 from jnorm._rows.row import AxisFolds, Shape, summed_axes
@@ -27,7 +26,7 @@ class Target:
     reduction: Reduction | None = None
 
 
-def shapes_of(arrays: Mapping[Node, Array], targets: Sequence[Target]) -> list[Shape]:
+def shapes_of(arrays: Mapping[Node, Array | View], targets: Sequence[Target]) -> list[Shape]:
     return [array.shape for array in arrays.values()] + [target.shape for target in targets]
 
 
@@ -65,10 +64,11 @@ class Layout:
     def spans_width(self, array: Shape) -> bool:
         return math.prod(array[self.split :]) > 1 or self.width == 1
 
-    def pack(self, array: Array) -> Array:
-        if self.spans_width(array.shape):
-            array = jnp.broadcast_to(array, array.shape[: self.split] + self.shape[self.split :])
-        return array.reshape(*self.outer(array.shape), -1)
+    def pack(self, view: View) -> View:
+        whole = view.shape[: self.split] + self.shape[self.split :]
+        if self.spans_width(view.shape) and view.shape != whole:
+            view = View.of(jnp.broadcast_to(view.reshaped(), whole))
+        return View(view.array, (*self.outer(view.shape), math.prod(view.shape[self.split :])))
 
     def finish(self, target: Target, partial: State) -> State:
         """Reduces what a kernel left of `target`, and restores its rank."""
@@ -83,7 +83,7 @@ class Layout:
 
 
 def run_kernel(
-    launch: Launch, shape: Shape, split: int, arrays: Mapping[Node, Array], targets: list[Target]
+    launch: Launch, shape: Shape, split: int, arrays: Mapping[Node, View], targets: list[Target]
 ) -> list[State]:
     """Computes `targets` from `arrays` with one kernel, whose rows are the axes from `split` on."""
     used = {value: arrays[value] for value in walk(roots_of(targets), arrays) if value in arrays}
@@ -91,7 +91,7 @@ def run_kernel(
     grid = _choose_grid(layout, targets)
     operands = [layout.pack(array) for array in used.values()]
     inputs = tuple(
-        Input(np.dtype(array.dtype), array.shape[-1] > 1, array.shape[grid.row_axis] == grid.rows)
+        Input(array.dtype, array.shape[-1] > 1, array.shape[grid.row_axis] == grid.rows)
         for array in operands
     )
     renamed = {value: input_node(i, value.dtype) for i, value in enumerate(used)}

@@ -8,7 +8,7 @@ from typing import Protocol
 from jax import Array
 
 from jnorm._backends.layout import Target, roots_of, run_kernel, shapes_of
-from jnorm._backends.schedule import Grid, Kernel, Launch
+from jnorm._backends.schedule import Grid, Kernel, Launch, View
 from jnorm._backends.stages import FEW_ROWS, run_in_stages
 from jnorm._rows.graph import (
     Node,
@@ -78,7 +78,7 @@ class Backend(Protocol):
     def check(self, job: Job, forced: bool) -> None:
         """Raises Unsupported if the job cannot run here or, unless forced, XLA is faster."""
 
-    def launch(self, kernel: Kernel, grid: Grid, operands: Sequence[Array]) -> Sequence[Array]:
+    def launch(self, kernel: Kernel, grid: Grid, operands: Sequence[View]) -> Sequence[Array]:
         """See `schedule.Launch`."""
 
 
@@ -114,4 +114,5 @@ def _run_fused(job: Job, split: int, launch: Launch) -> list[State]:
     # `Row.index` counts along the last axis, but a kernel's own index counts along the whole row.
     if row.shape[row.axes[-1]] != job.width:
         arrays |= {value: row.index() for value in nodes if value.op == "index"}
-    return run_kernel(launch, row.shape, split, arrays, targets)
+    views = {value: View.of(array) for value, array in arrays.items()}
+    return run_kernel(launch, row.shape, split, views, targets)

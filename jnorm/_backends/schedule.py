@@ -145,8 +145,31 @@ class Grid:
         return (*self.shape[: self.row_axis], rows, *self.shape[self.row_axis + 1 :])
 
 
+@dataclasses.dataclass(frozen=True)
+class View:
+    """`array.reshape(shape)`, put off because a CPU kernel can read the array as it is.
+
+    XLA joins a reshape to the steps that make its operand. Those steps then run once for each shape
+    that is asked for, and slowly if the reshape cuts across a broadcast.
+    """
+
+    array: Array
+    shape: Shape
+
+    @classmethod
+    def of(cls, array: Array) -> "View":
+        return cls(array, array.shape)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(self.array.dtype)
+
+    def reshaped(self) -> Array:
+        return self.array.reshape(self.shape)
+
+
 # Runs a kernel, or raises Unsupported. Operands have shape (*grid.shape, width), with 1 wherever
 # they are broadcast. The results follow `kernel.outputs`, one for each of an output's `dtypes`:
 # ELEMENT (*grid.shape, width), ROW (*grid.shape, 1) and COLUMN (*grid.with_rows(blocks), width),
 # for any number of blocks.
-Launch = Callable[[Kernel, Grid, Sequence[Array]], Sequence[Array]]
+Launch = Callable[[Kernel, Grid, Sequence[View]], Sequence[Array]]

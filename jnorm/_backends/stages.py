@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jnorm._backends.layout import Target, roots_of, run_kernel, shapes_of
-from jnorm._backends.schedule import Launch, next_shortcuts, reduction_rounds
+from jnorm._backends.schedule import Launch, View, next_shortcuts, reduction_rounds
 from jnorm._rows.graph import Node, apply_elementwise, evaluate, walk
 from jnorm._rows.reductions import State
 from jnorm._rows.row import ArrayRow, AxisFolds, Shape
@@ -120,7 +120,7 @@ def _run_in_cheapest_layout(
         parts = (pieces, array[axis] // pieces) if array[axis] > 1 else (1, 1)
         return (*array[:axis], *parts, *array[axis + 1 :])
 
-    cut_arrays = {value: array.reshape(cut(array.shape)) for value, array in arrays.items()}
+    cut_arrays = {value: View(array, cut(array.shape)) for value, array in arrays.items()}
     cut_targets = [dataclasses.replace(target, shape=cut(target.shape)) for target in targets]
     shapes = shapes_of(cut_arrays, cut_targets)
     states = run_kernel(

@@ -8,7 +8,7 @@ from jax import Array
 
 from jnorm._backends.cpu.settings import limited_to_avx2
 from jnorm._backends.plan import Job
-from jnorm._backends.schedule import Grid, Kernel
+from jnorm._backends.schedule import Grid, Kernel, View
 from jnorm._rows.graph import Unsupported, is_slow, walk
 
 # On fewer elements than this, XLA is faster than a kernel for each pass, or for a light op.
@@ -27,7 +27,7 @@ class CpuBackend:
         with _failure_means_xla("CPU kernels cannot run here"):
             _native().check()
 
-    def launch(self, kernel: Kernel, grid: Grid, operands: Sequence[Array]) -> Sequence[Array]:
+    def launch(self, kernel: Kernel, grid: Grid, operands: Sequence[View]) -> Sequence[Array]:
         with _failure_means_xla("the CPU kernel cannot be compiled or registered"):
             return _native().launch(kernel, grid, operands)
 

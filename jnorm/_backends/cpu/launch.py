@@ -14,7 +14,7 @@ from jax import Array
 
 from jnorm._backends.cpu import codegen, ffi_abi, machine, runtime
 from jnorm._backends.cpu.row_loops import row_bytes
-from jnorm._backends.schedule import Grid, Input, Kernel, Kind, Output
+from jnorm._backends.schedule import Grid, Input, Kernel, Kind, Output, View
 from jnorm._rows.graph import Unsupported, input_node
 from jnorm._rows.reductions import SUM
 from jnorm._rows.row import Shape
@@ -41,7 +41,7 @@ def check() -> None:
     ffi_abi.require_known_version()
 
 
-def launch(kernel: Kernel, grid: Grid, operands: Sequence[Array]) -> Sequence[Array]:
+def launch(kernel: Kernel, grid: Grid, operands: Sequence[View]) -> Sequence[Array]:
     is_huge = math.prod(grid.shape) * row_bytes(kernel) >= _CACHE_BYTES
     kernel = dataclasses.replace(_with_one_exp(kernel), outgrows_cache=is_huge)
     results = _call(kernel, grid, operands, _block_rows(kernel, grid))
@@ -55,7 +55,7 @@ def launch(kernel: Kernel, grid: Grid, operands: Sequence[Array]) -> Sequence[Ar
             tuple(Input(dtype, spans_width=True, spans_rows=True) for dtype in dtypes),
             tuple(Output(Kind.COLUMN, (input_node(*pair),), SUM) for pair in enumerate(dtypes)),
         )
-        partials = [results[i] for i in sums]
+        partials = [View.of(results[i]) for i in sums]
         totals = _call(
             adder, Grid(grid.with_rows(blocks), grid.row_axis), partials, _MOST_SUMMED_ROWS
         )
@@ -80,7 +80,7 @@ def _with_one_exp(kernel: Kernel) -> Kernel:
     return dataclasses.replace(kernel, outputs=tuple(outputs))
 
 
-def _call(kernel: Kernel, grid: Grid, operands: Sequence[Array], block_rows: int) -> list[Array]:
+def _call(kernel: Kernel, grid: Grid, operands: Sequence[View], block_rows: int) -> list[Array]:
     counts = grid.with_rows(math.ceil(grid.rows / block_rows))
     shapes = {
         Kind.ELEMENT: (*grid.shape, kernel.width),
@@ -106,7 +106,7 @@ def _call(kernel: Kernel, grid: Grid, operands: Sequence[Array], block_rows: int
         target_name(kernel), [jax.ShapeDtypeStruct(shapes[kind], dtype) for kind, dtype in results]
     )
     sizes = runtime.table(counts, grid.row_axis, grid.rows, block_rows, buffers)
-    return list(call(*operands, sizes=sizes))
+    return list(call(*(operand.array for operand in operands), sizes=sizes))
 
 
 def _block_rows(kernel: Kernel, grid: Grid) -> int:

@@ -16,7 +16,7 @@ from jnorm._backends.gpu.gathers import with_gathers
 from jnorm._backends.gpu.packing import Packing
 from jnorm._backends.gpu.tiling import Tiling
 from jnorm._backends.plan import Job
-from jnorm._backends.schedule import Grid, Kernel
+from jnorm._backends.schedule import Grid, Kernel, View
 from jnorm._rows.graph import Unsupported
 
 if TYPE_CHECKING:  # It imports Pallas, which is slow to load.
@@ -54,14 +54,14 @@ class GpuBackend:
             selection.require_a_win(job, self.card, self._prepare)
         _mosaic()
 
-    def launch(self, kernel: Kernel, grid: Grid, operands: Sequence[Array]) -> Sequence[Array]:
-        packing, operands = self._prepare(kernel, grid, operands)
-        packed = packing.pack(operands)
+    def launch(self, kernel: Kernel, grid: Grid, operands: Sequence[View]) -> Sequence[Array]:
+        packing, arrays = self._prepare(kernel, grid, operands)
+        packed = packing.pack(arrays)
         types = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in packed)
         return packing.unpack(self.run(_mosaic().MosaicCall(packing, types), packed))
 
     def _prepare(
-        self, kernel: Kernel, grid: Grid, operands: Sequence[Array]
+        self, kernel: Kernel, grid: Grid, operands: Sequence[View]
     ) -> tuple[Packing, Sequence[Array]]:
         if foreign := [value.dtype for value in kernel.nodes if value.dtype.itemsize > 4]:
             raise Unsupported(f"GPU kernels do not have the dtype {foreign[0]}")
@@ -69,8 +69,8 @@ class GpuBackend:
             raise Unsupported(
                 f"GPU kernels take at most {_MOST_POSITIONS} rows, and as many columns"
             )
-        kernel, operands = with_gathers(kernel, operands)
-        return Packing(kernel, grid, self.tiling(kernel, grid)), operands
+        kernel, arrays = with_gathers(kernel, [operand.reshaped() for operand in operands])
+        return Packing(kernel, grid, self.tiling(kernel, grid)), arrays
 
     def tiling(self, kernel: Kernel, grid: Grid) -> Tiling:
         return choice.choose(kernel, grid, self.card or H100)

@@ -20,7 +20,7 @@ from jnorm._backends.gpu.instructions import issue_slots
 from jnorm._backends.gpu.packing import Packing
 from jnorm._backends.gpu.tiling import Style
 from jnorm._backends.gpu.values import reads
-from jnorm._backends.schedule import Grid, Kernel, Kind
+from jnorm._backends.schedule import Grid, Kernel, Kind, View
 from jnorm._rows.graph import Node, Unsupported
 
 # A smaller array stays in the second-level cache, where XLA's extra passes cost little.
@@ -28,7 +28,7 @@ _FEWEST_ELEMENTS = 1 << 24
 _FEWEST_ROWS_A_MULTIPROCESSOR = 3
 _CACHED_BYTES = 25 << 20  # Half of an H100's second-level cache, which is built in two parts.
 _INSTRUCTION_MARGIN = 1.03  # Near the limit, the estimate can be this much too low.
-Prepare = Callable[[Kernel, Grid, Sequence[Array]], tuple[Packing, Sequence[Array]]]
+Prepare = Callable[[Kernel, Grid, Sequence[View]], tuple[Packing, Sequence[Array]]]
 
 
 def require_a_win(job: plan.Job, card: Card | None, prepare: Prepare) -> None:
@@ -41,9 +41,9 @@ def require_a_win(job: plan.Job, card: Card | None, prepare: Prepare) -> None:
     if where := _where_xla_is_as_good(job, card):
         raise Unsupported(f"GPU kernels are not expected to beat XLA {where}")
 
-    def check_limits(kernel: Kernel, grid: Grid, operands: Sequence[Array]) -> list[Array]:
-        packing, operands = prepare(kernel, grid, operands)
-        _require_the_limits(card, packing, operands)
+    def check_limits(kernel: Kernel, grid: Grid, operands: Sequence[View]) -> list[Array]:
+        packing, arrays = prepare(kernel, grid, operands)
+        _require_the_limits(card, packing, arrays)
         return packing.unpack([jnp.zeros(x.shape, x.dtype) for x in packing.result_types])
 
     def plan_only(arrays: list[Array]) -> list[Array]:
