@@ -35,8 +35,9 @@ def test_explain_lists_every_op_and_phase():
     assert str(table).splitlines()[1].split()[:2] == ["rms_norm", "forward"]
 
 
-def test_explain_sees_through_a_function_that_is_compiled_already():
-    f = jax.jit(jnorm.rms_norm)
+@pytest.mark.parametrize("options", [None, {"xla_embed_ir_in_executable": True}])
+def test_explain_sees_through_a_function_that_is_compiled_already(options):
+    f = jax.jit(jnorm.rms_norm, compiler_options=options)
     f(X)
     assert len(jnorm.explain(f, X)) == len(jnorm.explain(f, X)) == 1
     assert str(jnorm.explain(jax.numpy.sin, X)) == "No jnorm op runs in this function."

@@ -59,5 +59,8 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
 
     log = dispatch.Log()
     with dispatch.log(log):
-        jax.jit(fn_of_arrays).lower(arrays)
+        if isinstance(fn, jax.stages.Wrapped):  # One with compiler options cannot be nested.
+            fn.lower(*args, **kwargs)
+        else:
+            jax.jit(fn_of_arrays).lower(arrays)
     return Explanation(dict.fromkeys(log.decisions))
