@@ -14,6 +14,7 @@ from jax import P
 from jax.sharding import AxisType
 from lowering import kernels_in
 from op_table import FEATURES, OPS, SHAPE, assert_close, gradients, labels_for, scalar
+from samples import noise
 
 import jnorm
 
@@ -398,6 +399,27 @@ def test_a_hint_under_vmap_with_spmd_axis_name(name, hint):
     with jax.set_mesh(mesh(Auto, Auto)), jnorm.activation_sharding(hint):
         got = jax.jit(gradients(ours))(*args)
     assert_close(got, jax.jit(gradients(jax.vmap(op.plain, (0, None))))(*args))
+
+
+def test_the_gradient_of_class_weights_inside_a_partial_shard_map():
+    mesh = jax.make_mesh((2, 2), ("a", "b"), (Explicit, Explicit), devices=jax.devices("cpu")[:4])
+    logits, labels, weights = noise(2, 4, 6), np.arange(4, dtype=np.int32), 1 + noise(6) ** 2
+
+    @functools.partial(
+        jax.shard_map, in_specs=(P(), P("a"), P()), out_specs=P("a"), axis_names={"a"}
+    )
+    def losses(weights, logits, labels):
+        return jnorm.cross_entropy(logits[0], labels, class_weights=weights)[None]
+
+    with jax.set_mesh(mesh):
+        sharded = jax.device_put((logits, labels), (P("a", "b"), P("b")))
+        got = jax.jit(jax.grad(lambda *args: losses(*args).sum()))(weights, *sharded)
+    first, second = (
+        reference.cross_entropy(x, labels, class_weights=weights)[1](1)["class_weights"]
+        for x in logits
+    )
+    want = reference.Exact(first.value + second.value, first.size + second.size)
+    reference.assert_close(got, want)
 
 
 def test_the_gradient_of_class_weights_beside_an_idle_axis():

@@ -136,7 +136,13 @@ def take(table: Array, positions: Array) -> Array:
     if not mesh.explicit_axes:
         return table[positions]
     out_sharding = NamedSharding(mesh, jax.typeof(positions).sharding.spec)
-    return moved(table, mesh, PartitionSpec()).at[positions].get(out_sharding=out_sharding)
+
+    def look_up(table: Array, positions: Array) -> Array:
+        return table.at[positions].get(out_sharding=out_sharding)
+
+    # Inside a shard_map, JAX 0.10 saves the positions with a type that its backward then refuses.
+    gather = jax.checkpoint(look_up) if mesh.manual_axes else look_up
+    return gather(moved(table, mesh, PartitionSpec()), positions)
 
 
 def _axes_of_vmap() -> frozenset:
