@@ -179,9 +179,10 @@ def test_cross_entropy_with_probabilities(implementation, logits, weights):
 
 
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
-def test_logits_that_xla_may_compute_twice(name, implementation):
+@pytest.mark.parametrize("shape", [(2, 64), (99, 3)])
+def test_logits_that_xla_may_compute_twice(name, shape, implementation):
     """Fused into each pass, the product can round differently from the peak that was found."""
-    x = noise(2, 64, spread=1e12)
+    x = noise(*shape, spread=1e12)
     y = jax.jit(lambda x: getattr(jnorm, name)(0.3 * x + 1, implementation=implementation))(x)
     np.testing.assert_array_equal(y if name == "softmax" else np.exp(y), x == x.max(-1)[:, None])
 
@@ -194,15 +195,18 @@ def test_a_peak_that_xla_rounds_down_the_second_time(implementation):
     np.testing.assert_allclose(np.exp(got).sum(0), 1, 1e-5)
 
 
-@pytest.mark.parametrize("name", ["layer_norm", "instance_norm", "batch_norm"])
-def test_a_constant_row_that_comes_out_of_a_product(name, implementation):
+@pytest.mark.parametrize(
+    ("name", "width"),
+    [("layer_norm", 8), ("layer_norm", 5), ("instance_norm", 8), ("batch_norm", 8)],
+)
+def test_a_constant_row_that_comes_out_of_a_product(name, width, implementation):
     """XLA may subtract the mean from the product before it rounds that."""
 
     def norm(x, gain):
         return getattr(jnorm, name)(x * gain, implementation=implementation)
 
     for function in (norm, jnorm.fuse(norm)):
-        y = jax.jit(function)(np.full((4, 8, 8), 1234.567, np.float32), np.float32(777.77))
+        y = jax.jit(function)(np.full((4, 8, width), 1234.567, np.float32), np.float32(777.77))
         np.testing.assert_array_equal(y, 0)
 
 
@@ -264,10 +268,11 @@ def test_sums_of_millions(name, shape, dtype, options, implementation, monkeypat
 @pytest.mark.parametrize(
     "name", ["softmax", "log_softmax", "logsumexp", "layer_norm", "rms_norm", "l2_normalize"]
 )
+@pytest.mark.parametrize("width", [8, 4])
 @too_large_to_emulate
-def test_special_values_in_arrays_that_xla_hands_to_a_library(name, implementation):
+def test_special_values_in_arrays_that_xla_hands_to_a_library(name, width, implementation):
     """From 4096 elements, a CPU's reductions have their own rules for NaN."""
-    x = noise(4096, 8)
+    x = noise(4096, width)
     x[0, 3], x[1, 0], x[2, :2], x[3] = np.nan, np.nan, np.inf, -np.inf
     x[4, :2] = np.inf, np.finfo(np.float32).max
     function = getattr(jnorm, name)

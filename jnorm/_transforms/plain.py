@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from jax import Array
 
-from jnorm._backends.xla import accelerator_passes, cpu_passes, one_fusion
+from jnorm._backends.xla import accelerator_passes, cpu_passes, narrow_rows, one_fusion
 from jnorm._backends.xla.program import Program
 from jnorm._backends.xla.rows import OneFusionRow, XlaRow, row_for
 from jnorm._backends.xla.shared_sums import with_shared_sums
@@ -47,6 +47,8 @@ def with_xla(
         row = row_for(platform, call.row, devices)
         return run(cpu_passes.run if platform == "cpu" else arrange, row)
 
+    if platform == "cpu" and narrow_rows.fits(call.row, devices):
+        return run(Program.as_traced, narrow_rows.NarrowRow(call.row.shape, call.row.axes))
     if drops_statistics and phase is phases.forward and any(slot.is_per_row for slot in results):
         # XLA drops the second form, unless something other than the backward reads the statistics.
         both = zip(results, in_one_fusion(), in_passes(), strict=True)

@@ -42,6 +42,11 @@ class Program:
         # A constant such as epsilon must stay in XLA's sight, which drops the sums it makes moot.
         return cls(listing, results, list(filter(is_array, saved)), row)
 
+    def as_traced(self) -> list[Array]:
+        """The results, with the whole arrangement left to XLA."""
+        arrays = self.listing.compute(self.results, self.listing.arrays)
+        return [arrays[value] for value in self.results]
+
     def rewritten(self, results: Callable[[dict[Value, Any]], list[Array]]) -> "Program":
         """The program whose results are `results(arrays)`, of the arrays that this starts from."""
         inputs = list(self.listing.arrays)
