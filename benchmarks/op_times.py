@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import floor, gpu_peers, interfaces, steps
-from benchmarks.case import BOTH, Arrays, Case, floats_of, normal
+from benchmarks.case import BOTH, OPS, Arrays, Case, floats_of, normal
 from benchmarks.recipes import RECIPES
 from benchmarks.run import Row, Run
 from benchmarks.timing import Contestant, race
@@ -55,7 +55,7 @@ def _race_phase(
     run: Run, case: Case, phase: str, functions: dict[str, Any], args: tuple[Arrays, Any]
 ) -> Row:
     jitted = {name: steps.jitted_step(function, phase) for name, function in functions.items()}
-    expected = jitted["jax"](*jax.tree.map(_widened, args))
+    expected = _expected(case, jitted["jax"], args)
     entries = {name: Contestant(functools.partial(step, *args)) for name, step in jitted.items()}
     if case.interface == "eager":
         for name in ("jnorm", "jax"):
@@ -89,8 +89,16 @@ def _race_phase(
     } | ({"floor_seconds": min(floors)} if floors else {})
 
 
-def _widened(array: jax.Array) -> jax.Array:
-    return array.astype(jnp.float32) if array.dtype in (jnp.bfloat16, jnp.float16) else array
+def _expected(case: Case, peer: Callable[..., Any], args: tuple[Arrays, Any]) -> Any:
+    """The peer's results in a wider dtype. In float32, Flax's variance cancels on short rows."""
+    is_double = OPS[case.op].peer == "Flax" and jax.default_backend() == "cpu"
+    wide = jnp.float64 if is_double else jnp.float32
+
+    def widened(array: jax.Array) -> jax.Array:
+        return array.astype(wide) if jnp.issubdtype(array.dtype, jnp.floating) else array
+
+    with jax.enable_x64(is_double):
+        return jax.device_get(peer(*jax.tree.map(widened, args)))
 
 
 def _suits_gpu_peers(run: Run, case: Case, peer: str) -> bool:
