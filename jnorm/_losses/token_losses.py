@@ -73,8 +73,7 @@ class LabelHead(Head):
         if "z_loss" in arrays:
             loss = loss + _z_term(arrays["z_loss"], outputs["logsumexp"], live)
         if is_integer(labels):
-            # As a part of the weight, this costs XLA no pass of its own over the tokens.
-            weight = arrays["token_weight"] * nan_unless(is_in_range | ~live, self.dtype)
+            weight = _spoiled_unless(is_in_range | ~live, arrays["token_weight"])
             arrays = arrays | {"token_weight": weight}
         outputs["loss"] = weighted(loss, arrays)
         if self.return_entropy:
@@ -98,6 +97,11 @@ class LabelHead(Head):
         results = self.finished(outputs)
         loss = results.pop("loss")
         return (loss, Aux(**results)) if self.return_aux else loss
+
+
+def _spoiled_unless(is_valid: Array, weight: Array) -> Array:
+    """The `where` changes no value. It keeps a CPU from making the NaN, slowly, inside the sum."""
+    return jnp.where(is_valid, weight, weight * nan_unless(is_valid, weight.dtype))
 
 
 def _times_weight(label_loss: Array, weight: Array | None) -> Array:
