@@ -166,6 +166,20 @@ def test_a_row_has_the_same_bits_in_any_batch():
         np.testing.assert_array_equal(op(x)[333:336], op(x[333:336]))
 
 
+@pytest.mark.parametrize("width", [8, 200])
+def test_two_summaries_of_a_scattered_row_share_its_peak(width):
+    def both(x):
+        y = jnp.exp(x)
+        return jnorm.softmax(y, (0, 2)), jnorm.log_softmax(y, (0, 2))
+
+    x = np.random.default_rng(0).uniform(size=(3, 5, width)).astype(np.float32)
+    p, logp = jax.jit(jnorm.fuse(both, implementation="kernel"))(x)
+    weights = np.exp(np.exp(x.astype(np.float64)))
+    exact = weights / weights.sum((0, 2), keepdims=True)
+    np.testing.assert_allclose(p, exact, rtol=1e-5)
+    np.testing.assert_allclose(logp, np.log(exact), rtol=1e-5)
+
+
 @pytest.mark.huge
 def test_more_than_two_billion_elements():
     rows, width = 2**19 + 3, 4096

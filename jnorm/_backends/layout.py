@@ -8,7 +8,16 @@ from collections.abc import Mapping, Sequence
 import jax.numpy as jnp
 from jax import Array
 
-from jnorm._backends.schedule import Grid, Input, Kernel, Kind, Launch, Output, View
+from jnorm._backends.schedule import (
+    Grid,
+    Input,
+    Kernel,
+    Kind,
+    Launch,
+    Output,
+    View,
+    launch_distinct,
+)
 from jnorm._rows.graph import Node, input_node, reduced, substitute, walk
 from jnorm._rows.reductions import Reduction, State
 from jnorm._rows.row import AxisFolds, Shape, summed_axes
@@ -99,12 +108,9 @@ def run_kernel(
         _outputs(layout, grid, target, tuple(substitute(target.nodes, renamed)))
         for target in targets
     ]
-    # Two targets may be one computation, which a kernel must not accumulate twice.
-    distinct = tuple(dict.fromkeys(itertools.chain(*outputs)))
     rows_are_strided = grid.row_axis < len(grid.shape) - 1
-    kernel = Kernel(layout.width, inputs, distinct, rows_are_strided)
-    flat = iter(launch(kernel, grid, operands))
-    results = {output: [next(flat) for _ in output.dtypes] for output in distinct}
+    kernel = Kernel(layout.width, inputs, tuple(itertools.chain(*outputs)), rows_are_strided)
+    results = launch_distinct(launch, kernel, grid, operands)
     return [
         layout.finish(target, tuple(array for output in group for array in results[output]))
         for target, group in zip(targets, outputs, strict=True)

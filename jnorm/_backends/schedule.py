@@ -173,3 +173,12 @@ class View:
 # ELEMENT (*grid.shape, width), ROW (*grid.shape, 1) and COLUMN (*grid.with_rows(blocks), width),
 # for any number of blocks.
 Launch = Callable[[Kernel, Grid, Sequence[View]], Sequence[Array]]
+
+
+def launch_distinct(
+    launch: Launch, kernel: Kernel, grid: Grid, operands: Sequence[View]
+) -> dict[Output, list[Array]]:
+    """Each output's arrays. Two outputs may be one computation, which a kernel makes only once."""
+    distinct = tuple(dict.fromkeys(kernel.outputs))
+    arrays = iter(launch(dataclasses.replace(kernel, outputs=distinct), grid, operands))
+    return {output: [next(arrays) for _ in output.dtypes] for output in distinct}

@@ -14,7 +14,7 @@ from jax import Array
 
 from jnorm._backends.cpu import codegen, ffi_abi, machine, runtime
 from jnorm._backends.cpu.row_loops import row_bytes
-from jnorm._backends.schedule import Grid, Input, Kernel, Kind, Output, View
+from jnorm._backends.schedule import Grid, Input, Kernel, Kind, Output, View, launch_distinct
 from jnorm._rows.graph import Unsupported, input_node
 from jnorm._rows.reductions import SUM
 from jnorm._rows.row import Shape
@@ -44,6 +44,12 @@ def check() -> None:
 def launch(kernel: Kernel, grid: Grid, operands: Sequence[View]) -> Sequence[Array]:
     is_huge = math.prod(grid.shape) * row_bytes(kernel) >= _CACHE_BYTES
     kernel = dataclasses.replace(_with_one_exp(kernel), outgrows_cache=is_huge)
+    # Two summaries of one row may now share a part, such as its peak.
+    results = launch_distinct(_run, kernel, grid, operands)
+    return [array for output in kernel.outputs for array in results[output]]
+
+
+def _run(kernel: Kernel, grid: Grid, operands: Sequence[View]) -> list[Array]:
     results = _call(kernel, grid, operands, _block_rows(kernel, grid))
     outputs = [output for output in kernel.outputs for _ in output.dtypes]
     sums = [i for i, output in enumerate(outputs) if output.reduction is SUM]
