@@ -55,6 +55,8 @@ OPS |= {
 }
 # The residual's gradient is the array that x gets. Asking for both would time a copy of it.
 _WITHOUT_GRADIENT = ("labels", "where", "image", "residual", "key")
+# Drawing a GPU's arrays would take longer than timing them. With a prime period, no row repeats.
+_MOST_DRAWN = 16_777_259
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,21 +115,22 @@ class Case:
         return {name: jax.ShapeDtypeStruct(*special.get(name, whole)) for name in names}
 
     def operands(self, rng: np.random.Generator) -> Arrays:
-        def draw(name: str, like: jax.ShapeDtypeStruct) -> np.ndarray:
+        def draw(name: str, like: jax.ShapeDtypeStruct) -> np.ndarray | jax.Array:
             if name in ("labels", "image", "key"):
                 stop = 256 if name == "image" else self.shape[-1]
                 return rng.integers(stop, size=like.shape, dtype=like.dtype)
             if name == "where":
                 return rng.random(like.shape, np.float32) < 0.75
             if name == "x" and self.off_centre:
-                return np.asarray(normal(rng, like) + 3, like.dtype)
+                return normal(rng, like) + 3
             return normal(rng, like, like.shape[0] ** -0.5 if name == "kernel" else 1.0)
 
         return {k: jnp.asarray(draw(k, like)) for k, like in self.abstract_operands().items()}
 
 
-def normal(rng: np.random.Generator, like: jax.ShapeDtypeStruct, std: float = 1.0) -> np.ndarray:
-    return np.asarray(rng.standard_normal(like.shape, np.float32) * std, like.dtype)
+def normal(rng: np.random.Generator, like: jax.ShapeDtypeStruct, std: float = 1.0) -> jax.Array:
+    drawn = rng.standard_normal(min(like.size, _MOST_DRAWN), np.float32) * std
+    return jnp.resize(np.asarray(drawn, like.dtype), like.shape)
 
 
 def differentiable(operands: Arrays) -> Arrays:

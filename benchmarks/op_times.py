@@ -43,7 +43,7 @@ def measure(run: Run, case: Case) -> Iterator[Row]:
     operands = case.operands(rng)
     outputs = jax.eval_shape(functions["jnorm"], **operands)
     for phase in (phase for phase in case.phases if phase in run.phases):
-        draw = jax.tree.map(lambda like: jnp.asarray(normal(rng, like)), floats_of(outputs))
+        draw = jax.tree.map(functools.partial(normal, rng), floats_of(outputs))
         if case.op == "residual_batch_norm":  # At the ReLU's kink, either slope is right.
             draw = jnp.where(functions["jax"](**operands) > 0.1, draw, 0)
         args = operands, draw if phase == BOTH else None
@@ -62,8 +62,8 @@ def _race_phase(
             entries[f"{name}-eager"] = Contestant(functools.partial(functions[name], **args[0]))
     entries = run.chosen(entries)
     values = {name: entry.call for name, entry in entries.items()}
-    for name, entry, as_numpy in _torch_entries(run, case, phase, args):
-        entries[name], values[name] = entry, as_numpy
+    for name, entry, as_arrays in _torch_entries(run, case, phase, args):
+        entries[name], values[name] = entry, as_arrays
 
     facts: dict[str, dict[str, Any]] = {}
     has_matmul = case.op == "linear_cross_entropy"
@@ -98,7 +98,7 @@ def _expected(case: Case, peer: Callable[..., Any], args: tuple[Arrays, Any]) ->
         return array.astype(wide) if jnp.issubdtype(array.dtype, jnp.floating) else array
 
     with jax.enable_x64(is_double):
-        return jax.device_get(peer(*jax.tree.map(widened, args)))
+        return jax.tree.map(jnp.float32, peer(*jax.tree.map(widened, args)))
 
 
 def _suits_gpu_peers(run: Run, case: Case, peer: str) -> bool:

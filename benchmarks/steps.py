@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jnorm
@@ -52,6 +53,13 @@ def largest_error(results: Any, expected: Any) -> float:
     for result, target in zip(jax.tree.leaves(results), jax.tree.leaves(expected), strict=True):
         if result.shape != target.shape:
             return np.inf
-        result, target = np.asarray(result, np.float32), np.asarray(target, np.float32)
-        errors.append(np.abs(result - target).max() / np.abs(target).max())
+        errors.append(_error(result, target))
     return float(np.max(errors))
+
+
+@jax.jit
+def _error(result: jax.Array, target: jax.Array) -> jax.Array:
+    result, target = result.astype(jnp.float32), target.astype(jnp.float32)
+    difference = jnp.abs(result - target)
+    # XLA's maximum on a CPU can pass over a NaN.
+    return jnp.where(jnp.isnan(difference), jnp.inf, difference).max() / jnp.abs(target).max()

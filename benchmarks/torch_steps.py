@@ -34,7 +34,7 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def values(entry: Contestant) -> Any:
-    return [tensor.detach().float().cpu().numpy() for tensor in jax.tree.leaves(entry.call())]
+    return [jax.dlpack.from_dlpack(x.detach().contiguous()) for x in jax.tree.leaves(entry.call())]
 
 
 def sees_device() -> bool:

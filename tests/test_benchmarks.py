@@ -19,6 +19,7 @@ from benchmarks import (
     op_times,
     recipes,
     sections,
+    steps,
     suites,
     summary,
     timing,
@@ -110,6 +111,13 @@ def test_a_wrong_gradient_is_never_timed(monkeypatch):
     assert next(rows)["phase"] == FORWARD
     with pytest.raises(op_times.WrongValues, match="jnorm is off by 1 "):
         next(rows)
+
+
+@pytest.mark.parametrize("position", [0, 2500, 4999])
+def test_one_nan_makes_the_error_too_large(position):
+    expected = np.ones(5000, np.float32)
+    result = np.where(np.arange(5000) == position, np.float32("nan"), expected)
+    assert steps.largest_error([expected, result], [expected, expected]) == np.inf
 
 
 @pytest.mark.parametrize(
