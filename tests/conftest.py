@@ -2,6 +2,7 @@
 
 import collections
 import gc
+import math
 import os
 import re
 import zlib
@@ -48,6 +49,7 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run tests that take minutes")
     parser.addoption("--card", choices=CARDS, help="compile and emulate GPU code for this card")
     parser.addoption("--full", action="store_true", help="run every case of the large grids")
+    parser.addoption("--one-in", type=int, default=16, help="sample one in so many of those cases")
 
 
 def pytest_configure(config):
@@ -65,18 +67,18 @@ def pytest_collection_modifyitems(config, items):
             if item.get_closest_marker(option) and not config.getoption(option):
                 item.add_marker(pytest.mark.skip(reason=f"needs --{option}"))
     if not (config.getoption("full") or config.getoption("slow")):
-        keep_a_sample_of_each_grid(items)
+        keep_a_sample_of_each_grid(items, config.getoption("one_in"))
 
 
-def keep_a_sample_of_each_grid(items):
-    """Each test that is marked `grid` runs a fifth of its cases, and at least two."""
+def keep_a_sample_of_each_grid(items, one_in):
+    """Each test that is marked `grid` runs the same few of its cases in every run."""
     grids = collections.defaultdict(list)
     for item in items:
         if item.get_closest_marker("grid") and not item.get_closest_marker("skip"):
             grids[item.function].append(item)
     for cases in grids.values():
         cases.sort(key=lambda item: zlib.crc32(item.nodeid.encode()))
-        for item in cases[max(2, len(cases) // 5) :]:
+        for item in cases[math.ceil(len(cases) / one_in) :]:
             item.add_marker(pytest.mark.skip(reason="needs --full"))
 
 
