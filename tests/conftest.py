@@ -2,7 +2,6 @@
 
 import collections
 import gc
-import math
 import os
 import re
 import zlib
@@ -78,7 +77,7 @@ def keep_a_sample_of_each_grid(items, one_in):
             grids[item.function].append(item)
     for cases in grids.values():
         cases.sort(key=lambda item: zlib.crc32(item.nodeid.encode()))
-        for item in cases[math.ceil(len(cases) / one_in) :]:
+        for item in cases[1 + len(cases) // one_in :]:
             item.add_marker(pytest.mark.skip(reason="needs --full"))
 
 
